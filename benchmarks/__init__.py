@@ -1,0 +1,1 @@
+"""One `bench_*.py` for each subject. `make bench` runs them all."""
