@@ -1,0 +1,27 @@
+"""Matrix multiplication with 4-bit weights, in the wi4a16 format.
+
+A weight of shape ``(out, in)`` is held as three tensors:
+
+- ``qweights``, int8 ``(out / 2, in)``. Byte ``[r, k]`` holds the code of row ``2r`` in
+  its low four bits and that of row ``2r + 1`` in its high four, each from -8 to 7.
+- ``scales`` and ``zeros``, floats ``(groups, out)``. A group is a run of ``group_size``
+  weights in one row, and the last group of a row may be shorter.
+
+They stand for ``W[n, k] = scales[g, n] * (code[n, k] - zeros[g, n])``, where
+``g = k // group_size``.
+"""
+
+from common.int4.layout import pack, unpack
+from common.int4.matmul import ref_wi4a16, wi4a16, wi4a16_gemm, wi4a16_gemv
+from common.int4.rounding import dequantize, quantize
+
+__all__ = [
+    "dequantize",
+    "pack",
+    "quantize",
+    "ref_wi4a16",
+    "unpack",
+    "wi4a16",
+    "wi4a16_gemm",
+    "wi4a16_gemv",
+]

@@ -1,0 +1,54 @@
+"""Checks on a single tensor argument."""
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def check_tensor(
+    name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: str = ""
+) -> None:
+    """Raise `ValueError` unless `value` is a dense CPU tensor of one of `dtypes`.
+
+    If `axes` names two axes, as in "(out, in)", it must also be a matrix, not empty.
+    """
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
+    if not value.is_cpu:
+        raise ValueError(f"{name} is on {value.device}, but must be on the CPU.")
+    if value.layout != torch.strided or value.is_nested:
+        raise ValueError(f"{name} must be a dense tensor, not a sparse or nested one.")
+    if value.dtype not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise ValueError(f"{name} has dtype {value.dtype}, but must be {allowed}.")
+    if axes and (value.ndim != 2 or value.numel() == 0):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, but must be a matrix {axes} "
+            "with at least one row and one column."
+        )
+    # Sharding and offloading libraries free a weight's memory and leave its shape.
+    if value.untyped_storage().nbytes() == 0 and value.numel() > 0:
+        raise ValueError(f"{name} has a shape but no data: its storage was freed.")
+
+
+def check_no_gradient(name: str, tensor: Tensor) -> None:
+    """Raise `ValueError` rather than drop a gradient that the caller expects."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad, but int4 functions have no backward pass. Call "
+            "them under torch.no_grad(). For a gradient with respect to the inputs, "
+            "multiply by the result of int4.dequantize."
+        )
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    """Raise `ValueError` if two elements of `tensor` may share one address."""
+    span = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < span and tensor.numel() > 0:
+            raise ValueError(
+                f"{name} overlaps itself (strides {tensor.stride()}), as the result "
+                "of expand() does. Pass a tensor from torch.empty."
+            )
+        span += stride * (size - 1)
