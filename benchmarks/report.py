@@ -23,8 +23,8 @@ def machine(*packages: str) -> str:
     cpu = get_cpu_info()
     software = ", ".join(f"{name} {version(name)}" for name in packages)
     return (
-        f"Measured on {cpu['count']} cores of an {cpu['arch']} CPU ({cpu['brand_raw']}),"
-        f" with Python {platform.python_version()}, {software}."
+        f"Measured on {cpu['count']} cores ({cpu['brand_raw']}, {cpu['arch']}), "
+        f"with Python {platform.python_version()}, {software}."
     )
 
 

@@ -1,4 +1,4 @@
-"""The Sphinx extension that turns labs into pages and lends their figures to chapters."""
+"""For Sphinx: turns labs into pages, and lends their figures to chapters."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -7,6 +7,7 @@ from common.lab.checks import (
     expect,
     expect_close,
     expect_equal,
+    fails,
 )
 from common.lab.data import sample_text, smollm2
 from common.lab.errors import BriefError
@@ -23,6 +24,7 @@ __all__ = [
     "expect",
     "expect_close",
     "expect_equal",
+    "fails",
     "figure",
     "median_seconds",
     "quote",

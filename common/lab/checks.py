@@ -1,5 +1,6 @@
 """Exercise checks that say what is wrong in a sentence."""
 
+import textwrap
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,17 @@ def check(exercise: str) -> Iterator[None]:
     except Exception as error:
         raise CheckFailed(f"Exercise {exercise}: {_describe(error)}") from error
     print(f"Exercise {exercise}: correct.")
+
+
+@contextmanager
+def fails(kind: type[Exception]) -> Iterator[None]:
+    """Run a block that is broken on purpose, and print the error that it must raise."""
+    try:
+        yield
+    except kind as error:
+        print(textwrap.fill(f"{type(error).__name__}: {error}", width=84))
+    else:
+        raise CheckFailed(f"This was meant to raise {kind.__name__}, and did not.")
 
 
 def expect(condition: Any, problem: str) -> None:

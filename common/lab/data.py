@@ -1,6 +1,7 @@
 """Real weights and real text, the same for every reader."""
 
 import inspect
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ def smollm2() -> tuple[Any, Any]:
 
     The first call downloads 270 MB. Later ones do not touch the network.
     """
+    # tqdm warns on import that its notebook widgets are missing. We show no bars.
+    warnings.filterwarnings("ignore", "IProgress not found")
     import transformers
 
     # A progress bar differs from run to run, and nbval would compare it.
@@ -44,7 +47,7 @@ def _model_folder() -> str:
                     f"huggingface.co failed with {type(error).__name__}: "
                     "check the network and run this cell again."
                 ) from error
-    return str(Path(path).parent)
+    return str(Path(str(path)).parent)
 
 
 def sample_text() -> str:

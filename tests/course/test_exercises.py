@@ -1,4 +1,4 @@
-"""Every check rejects the blank and the likely wrong answers, and takes the solution."""
+"""Every check rejects the blank and likely wrong answers, and takes the solution."""
 
 import tomllib
 

@@ -1,0 +1,158 @@
+"""`run`, `check`, `simulate` and `listing`."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.pallas import tpu as pltpu
+
+from common.lab.errors import BriefError
+from common.tpu import chips, compat, jaxprs, launches, mosaic, semaphores
+from common.tpu import topology as topologies
+from common.tpu.chips import Chip
+from common.tpu.dtypes import check_types
+from common.tpu.errors import KernelError
+from common.tpu.evaluator import Ledger
+from common.tpu.ops import Launch
+from common.tpu.ordering import Order
+from common.tpu.playback import Playback, Script
+from common.tpu.races import check_memory
+from common.tpu.simulator import Simulator
+from common.tpu.spans import Names
+from common.tpu.timeline import Timeline
+
+Function = Callable[..., Any]
+
+
+def run(fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True) -> Any:
+    """The result of `fn(*args)`, a JAX function that holds Pallas TPU kernels.
+
+    On a TPU this is `jax.jit(fn)(*args)`. Elsewhere the kernels are checked and then
+    interpreted, so a mistake raises `KernelError` where JAX's interpreter would hang.
+    `check=False` skips the check, and with it that promise.
+    """
+    target = chips.named(chip)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args)):
+        raise TypeError("`run` needs arrays, but was given a ShapeDtypeStruct.")
+    if jax.default_backend() == "tpu":
+        return jax.jit(fn)(*args)
+    if check:
+        _check(fn, args, target)
+    with compat.targeting(target, interpret=True):
+        try:
+            return jax.block_until_ready(_trace(fn, args).lower().compile()(*args))
+        except jax.errors.JaxRuntimeError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise KernelError(f"the interpreter stopped. {reason}") from error
+        finally:
+            pltpu.reset_tpu_interpret_mode_state()
+
+
+def check(fn: Function, *args: Any, chip: str | Chip = "v4") -> None:
+    """Raise `KernelError` if a kernel in `fn(*args)` is wrong, without running it.
+
+    It finds deadlocks, races, copies never waited for, semaphores left over, indices
+    out of range, reads of unwritten memory, VMEM overflow, types that `chip` lacks, and
+    whatever Mosaic's lowering refuses. `args` may be `jax.ShapeDtypeStruct`s.
+    """
+    _check(fn, args, chips.named(chip))
+
+
+def simulate(
+    fn: Function,
+    *args: Any,
+    chip: str | Chip = "v4",
+    topology: Sequence[int] | None = None,
+) -> Timeline:
+    """Predict how long the kernels in `fn(*args)` take. The rest of `fn` is not timed.
+
+    `topology` gives the chips along x, y and z, up to (4, 4, 4); by default, the
+    smallest usual slice that holds the mesh. Device i is chip i, counting along x
+    first; so is position i of a `jax.sharding.AbstractMesh`, which needs no devices.
+    `args` may be `jax.ShapeDtypeStruct`s. Of `check`'s findings, only a deadlock is
+    raised.
+    """
+    target = chips.named(chip)
+    with compat.targeting(target):
+        calls, ledger = _follow(_trace(fn, args), args, target)
+    if not calls:
+        raise KernelError("nothing to simulate. The function calls no Pallas kernel.")
+    if ledger.uncertain:
+        raise KernelError(
+            f"cannot predict a time. What the code at {ledger.uncertain} does depends "
+            "on data. Only scalars in SMEM are followed, and only when real arrays are "
+            "passed."
+        )
+    meshes = [call.mesh.chips for call in calls]
+    sides = topologies.holding(1 + max(map(max, meshes)), topology)
+    cores = 1 + max(core.number for call in calls for core in call.streams)
+    names = Names(max(meshes, key=len), cores)
+    simulator = Simulator(target, sides, names)
+    for call in calls:
+        semaphores.check_progress(Playback(Script(call)))
+        simulator.run(call)
+    beyond = {
+        f"a {target.name}": target.name != "v4",
+        "changed constants": target not in chips.CHIPS.values(),
+        "more than 2 x 2 chips": max(sides) > 2 or sides[2] > 1,
+        "BlockSpecs": any(b.padded for call in calls for b in call.buffers.values()),
+    }
+    unvalidated = tuple(what for what, is_used in beyond.items() if is_used)
+    return Timeline(simulator.spans, target, names, unvalidated)
+
+
+def listing(fn: Function, *args: Any, chip: str | Chip = "v4") -> str:
+    """The Mosaic MLIR of each kernel in `fn(*args)`: what the TPU compiler is given."""
+    with compat.targeting(chips.named(chip)):
+        modules = mosaic.modules(_lower(_trace(fn, args)))
+    if not modules:
+        raise KernelError("nothing to list. No Pallas kernel's result is returned.")
+    return "\n".join(modules)
+
+
+def _check(fn: Function, args: Sequence[Any], chip: Chip) -> None:
+    with compat.targeting(chip):
+        traced = _trace(fn, args)
+        calls, ledger = _follow(traced, args, chip)
+        if ledger.faults:
+            raise KernelError(ledger.faults[0])
+        for body in dict.fromkeys(call.kernel.body for call in calls):
+            check_types(body, chip)
+        for call in calls:
+            script = Script(call)
+            semaphores.check_progress(play := Playback(script))
+            check_memory(play, order := Order(script))
+            semaphores.check_leftovers(play, order)
+        _lower(traced)
+
+
+def _trace(fn: Function, args: Sequence[Any]) -> Any:
+    with _explained("JAX refuses", (ValueError, IndexError, NotImplementedError)):
+        # A new function each time, or JAX would miss an edit to one that `fn` calls.
+        return jax.jit(lambda *args: fn(*args)).trace(*args)
+
+
+def _lower(traced: Any) -> Any:
+    with _explained("Mosaic lowering refuses", (Exception,)):
+        return traced.lower(lowering_platforms=("tpu",))
+
+
+def _follow(
+    traced: Any, args: Sequence[Any], chip: Chip
+) -> tuple[list[Launch], Ledger]:
+    leaves = jax.tree.leaves(args)
+    known = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in leaves]
+    return launches.trace(jaxprs.translate(traced.jaxpr), known, chip)
+
+
+@contextlib.contextmanager
+def _explained(verdict: str, errors: tuple[type[Exception], ...]) -> Iterator[None]:
+    try:
+        yield
+    except BriefError:
+        raise
+    except errors as error:
+        reason = str(error).strip().split("\n\n")[0]
+        site = jaxprs.blame(error)
+        raise KernelError(f"{verdict} the code at {site}. {reason}") from error
