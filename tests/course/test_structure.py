@@ -69,7 +69,9 @@ def test_the_workbook_gives_no_solution_away(stem):
     for cell in workbook.for_reader(read(stem), solutions=False).cells:
         assert "SOLUTION" not in cell.source
         assert "../book/" not in cell.source
-        assert not re.search(r"\{\w+(:\w+)?\}`|^(```|:::)\{", cell.source, re.M), "MyST"
+        if cell.cell_type == "markdown":
+            myst = r"\{\w+(:\w+)?\}`|^(```|:::)\{"
+            assert not re.search(myst, cell.source, re.M), "JupyterLab knows no MyST"
 
 
 @each_lab
