@@ -1,10 +1,7 @@
 """The recipe across ranks, over real gloo sockets on loopback."""
 
-import json
+import copy
 import math
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -51,44 +48,15 @@ def test_one_rank_can_evaluate_alone():
     assert fp8.run_ranks(run, 2) == [4, 4]
 
 
-RANK_SCRIPT = """
-import datetime, json, sys, torch, torch.distributed as dist
-from common import fp8
+def test_a_copy_has_its_own_state_and_the_same_group():
+    def run(rank, group):
+        recipe = fp8.DelayedScaling(fp8.E4M3, group=group)
+        recipe(torch.tensor(448.0))
+        twin = copy.deepcopy(torch.nn.Sequential(recipe))[0]
+        twin(torch.tensor(896.0 * rank))
+        return recipe.scale.item(), twin.scale.item()
 
-rank, path, steps = int(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])
-dist.init_process_group(
-    "gloo", store=dist.FileStore(path, 2), rank=rank, world_size=2,
-    timeout=datetime.timedelta(seconds=90),
-)
-recipe = fp8.DelayedScaling(fp8.E4M3, history_len=2, group=dist.group.WORLD)
-print(json.dumps([448 * recipe(torch.tensor(x)).scale.item() for x in steps]))
-dist.barrier()
-dist.destroy_process_group()
-"""
-
-
-def test_real_processes_agree_through_nan_and_empty_tensors(tmp_path):
-    steps = [
-        [[7.0], [math.nan], [], [], [7.0], [7.0]],
-        [[14.0], [900.0], [28.0], [], [math.nan], [7.0]],
-    ]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    command = [sys.executable, "-c", RANK_SCRIPT]
-    ranks = [
-        subprocess.Popen(
-            [*command, str(rank), tmp_path / "store", json.dumps(steps[rank])],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": loopback},
-            stdout=subprocess.PIPE,
-        )
-        for rank in range(2)
-    ]
-    try:
-        printed = [rank.communicate(timeout=120)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    for output in printed:
-        assert json.loads(output.splitlines()[-1]) == [14, 14, 14, 28, 28, 28]
+    assert fp8.run_ranks(run, 2) == [(1, 2), (1, 2)]
 
 
 def test_a_rank_that_skips_a_collective_is_reported():

@@ -10,8 +10,8 @@ import torch
 from common import fp8
 
 
-def released_state():
-    """What checkpoints hold, here after amaxes of 896 and 7. It must always load."""
+def required_state():
+    """What every checkpoint holds, after amaxes of 896 and 7. It must always load."""
     return {
         "history": torch.tensor([0.0, 896.0, 7.0]),
         "scale": torch.tensor(2.0),
@@ -20,18 +20,28 @@ def released_state():
     }
 
 
+def released_state():
+    """The same with the optional names, as it is saved."""
+    return required_state() | {
+        "unsynced_count": torch.tensor(2),
+        "unsynced_amax": torch.tensor(896.0),
+    }
+
+
 def assert_same(got, want):
     torch.testing.assert_close(dict(got), dict(want), rtol=0, atol=0)
 
 
-def test_the_released_layout_is_saved_and_loads():
+@pytest.mark.parametrize("saved", [required_state, released_state])
+def test_the_released_layout_is_saved_and_loads(saved):
     recipe = fp8.DelayedScaling(fp8.E4M3, history_len=3)
     recipe(torch.tensor(896.0))
     recipe(torch.tensor(7.0))
     assert_same(recipe.state_dict(), released_state())
 
     resumed = fp8.DelayedScaling(fp8.E4M3, history_len=3)
-    resumed.load_state_dict(released_state())
+    resumed.load_state_dict(saved())
+    assert_same(resumed.state_dict(), released_state())
     assert [resumed(torch.tensor(7.0)).scale for _ in range(3)] == [2, 2, 1 / 64]
 
 
@@ -113,6 +123,7 @@ def test_a_checkpoint_from_before_fp8_loads_unless_strict():
         lambda model: model.double(),
         lambda model: model.to(torch.bfloat16),
         lambda model: model.type(torch.float16),
+        lambda model: model.to("meta", torch.float16).to_empty(device="cpu"),
     ],
 )
 def test_converting_a_parent_leaves_the_state_alone(convert):
@@ -125,10 +136,28 @@ def test_converting_a_parent_leaves_the_state_alone(convert):
     assert_same(recipe.state_dict(), before)
 
 
-def test_the_state_follows_a_parent_to_another_device():
-    model = torch.nn.Sequential(fp8.DelayedScaling(fp8.E4M3)).to("meta", torch.float16)
-    assert all(buffer.is_meta for buffer in model.buffers())
-    assert model[0].history.dtype == torch.float32
+def test_a_recipe_built_on_the_meta_device_starts_like_any_other():
+    with torch.device("meta"):
+        recipe = fp8.DelayedScaling(fp8.E4M3, history_len=3)
+    recipe.to_empty(device="cpu")
+    recipe(torch.tensor(896.0))
+    recipe(torch.tensor(7.0))
+    assert_same(recipe.state_dict(), released_state())
+
+
+def test_saved_state_and_the_recipe_do_not_share_memory():
+    recipe, loaded = fp8.DelayedScaling(fp8.E4M3, history_len=3), released_state()
+    recipe.load_state_dict(loaded, assign=True)
+    saved = recipe.state_dict()
+    recipe(torch.tensor(1e4))
+    assert_same(saved, released_state())
+    assert_same(loaded, released_state())
+
+
+def test_an_unknown_name_is_reported():
+    recipe = fp8.DelayedScaling(fp8.E4M3, history_len=3)
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*amax_history"):
+        recipe.load_state_dict(released_state() | {"amax_history": torch.ones(3)})
 
 
 def test_the_default_dtype_does_not_reach_the_state():
