@@ -103,6 +103,7 @@ def on_chips(
     shape: Sequence[int],
     scratch: Sequence[Any],
     order: Sequence[int] = RING,
+    options: Any = None,
 ) -> Case:
     """`body` on each chip of a mesh, with an input and an output of `shape` each."""
     mesh: Any = AbstractMesh((len(order),), ("chip",), (AxisType.Auto,))
@@ -113,7 +114,7 @@ def on_chips(
         out_type=f32(*shape),
         mesh=tpu.core_mesh(),
         scratch_types=scratch,
-        compiler_params=pltpu.CompilerParams(collective_id=0),
+        compiler_params=options or pltpu.CompilerParams(collective_id=0),
     )
     spec = P("chip")
     fn = jax.shard_map(

@@ -1,7 +1,10 @@
 """Real weights and real text, the same for every reader."""
 
 import inspect
+import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +22,31 @@ def smollm2() -> tuple[Any, Any]:
 
     The first call downloads 270 MB. Later ones do not touch the network.
     """
-    # tqdm warns on import that its notebook widgets are missing. We show no bars.
-    warnings.filterwarnings("ignore", "IProgress not found")
-    import transformers
+    with _quiet():
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers.utils.logging import disable_progress_bar
 
-    # A progress bar differs from run to run, and nbval would compare it.
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    folder = _model_folder()
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    return model.eval(), transformers.AutoTokenizer.from_pretrained(folder)
+        disable_progress_bar()
+        folder = _model_folder()
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+        return model.eval(), AutoTokenizer.from_pretrained(folder)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers imports whichever optional packages it finds, and some complain."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
 
 
 def _model_folder() -> str:
     import huggingface_hub
 
-    huggingface_hub.logging.set_verbosity_error()
     names = ("config.json", "tokenizer.json", "tokenizer_config.json")
     for name in (*names, "model.safetensors"):
         path = huggingface_hub.try_to_load_from_cache(MODEL, name)

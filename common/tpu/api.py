@@ -1,14 +1,11 @@
 """`run`, `check`, `simulate` and `listing`."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.experimental.pallas import tpu as pltpu
 
-from common.lab.errors import BriefError
-from common.tpu import chips, compat, jaxprs, launches, mosaic, semaphores
+from common.tpu import chips, compat, jaxprs, launches, mosaic, refusals, semaphores
 from common.tpu import topology as topologies
 from common.tpu.chips import Chip
 from common.tpu.dtypes import check_types
@@ -42,11 +39,15 @@ def run(fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True) -
     with compat.targeting(target, interpret=True):
         try:
             return jax.block_until_ready(_trace(fn, args).lower().compile()(*args))
+        except KeyboardInterrupt:
+            compat.reset_interpreter()
+            raise
         except jax.errors.JaxRuntimeError as error:
+            compat.reset_interpreter()
             reason = str(error).strip().splitlines()[-1]
+            if "xla.sdy" in reason:
+                reason = "An AbstractMesh has no devices to run on: use a Mesh."
             raise KernelError(f"the interpreter stopped. {reason}") from error
-        finally:
-            pltpu.reset_tpu_interpret_mode_state()
 
 
 def check(fn: Function, *args: Any, chip: str | Chip = "v4") -> None:
@@ -54,7 +55,8 @@ def check(fn: Function, *args: Any, chip: str | Chip = "v4") -> None:
 
     It finds deadlocks, races, copies never waited for, semaphores left over, indices
     out of range, reads of unwritten memory, VMEM overflow, types that `chip` lacks, and
-    whatever Mosaic's lowering refuses. `args` may be `jax.ShapeDtypeStruct`s.
+    whatever Mosaic's lowering refuses. An output that is not wholly written is legal,
+    and gets a warning. `args` may be `jax.ShapeDtypeStruct`s.
     """
     _check(fn, args, chips.named(chip))
 
@@ -128,13 +130,13 @@ def _check(fn: Function, args: Sequence[Any], chip: Chip) -> None:
 
 
 def _trace(fn: Function, args: Sequence[Any]) -> Any:
-    with _explained("JAX refuses", (ValueError, IndexError, NotImplementedError)):
+    with refusals.of_tracing():
         # A new function each time, or JAX would miss an edit to one that `fn` calls.
         return jax.jit(lambda *args: fn(*args)).trace(*args)
 
 
 def _lower(traced: Any) -> Any:
-    with _explained("Mosaic lowering refuses", (Exception,)):
+    with refusals.of_lowering():
         return traced.lower(lowering_platforms=("tpu",))
 
 
@@ -144,15 +146,3 @@ def _follow(
     leaves = jax.tree.leaves(args)
     known = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in leaves]
     return launches.trace(jaxprs.translate(traced.jaxpr), known, chip)
-
-
-@contextlib.contextmanager
-def _explained(verdict: str, errors: tuple[type[Exception], ...]) -> Iterator[None]:
-    try:
-        yield
-    except BriefError:
-        raise
-    except errors as error:
-        reason = str(error).strip().split("\n\n")[0]
-        site = jaxprs.blame(error)
-        raise KernelError(f"{verdict} the code at {site}. {reason}") from error

@@ -11,9 +11,9 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import callback
+from jax._src import callback, dispatch
 from jax._src.pallas.mpmd import mpmd_map_p
-from jax.experimental import pallas as pl
+from jax._src.pallas.pallas_call import pallas_call_p
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
@@ -54,12 +54,18 @@ def targeting(chip: Chip, interpret: bool = False) -> Iterator[None]:
         stack.callback(pltpu.get_tpu_info.cache_clear)
         enter(pltpu.force_tpu_interpret_mode(params))  # type: ignore[arg-type]
         # A kernel that was built before this call has already chosen its mode.
-        for primitive in (pl.pallas_call_p, mpmd_map_p):
+        for primitive in (pallas_call_p, mpmd_map_p):
             bind = functools.partial(_bind, primitive.bind, params)
             enter(mock.patch.object(primitive, "bind", bind))
         if interpret:
             enter(mock.patch.object(callback, "io_callback_impl", _call_back))
         yield
+
+
+def reset_interpreter() -> None:
+    """Forget a failed run, which JAX would otherwise raise again on the next."""
+    pltpu.reset_tpu_interpret_mode_state()
+    dispatch.runtime_tokens.clear()
 
 
 def _bind(bind: Callable[..., Any], mode: Any, *args: Any, **params: Any) -> Any:

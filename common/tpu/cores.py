@@ -34,7 +34,6 @@ class CoreTracer(Evaluator):
     ) -> None:
         super().__init__(ledger, dict(axes))
         self.launch, self.core, self.chip = launch, core, chip
-        self.copies = len(launch.mesh.chips) - core.position
         self.stream: list[Op] = launch.streams.setdefault(core, [_ENTER])
         self.needs: vector.Demand = defaultdict(float)  # since the last wait or branch
         self.marked: tuple[str, ...] = ()
@@ -89,6 +88,13 @@ class CoreTracer(Evaluator):
         if demand := self.ledger.demands[step]:
             self.spend(demand)
         return super().compute(step, args)
+
+    def do_delay(self, step: Step, args: list[Any]) -> None:
+        if (nanoseconds := now(args[0])) is None:
+            self.ledger.uncertain = self.ledger.uncertain or step.site
+        self.mark()
+        self.flush()
+        self.stream.append(Work((nanoseconds or 0) * self.chip.clock_hz / 1e9, "delay"))
 
     # Mistakes
 

@@ -72,9 +72,6 @@ def now(value: Any) -> Any:
 class Evaluator:
     """Runs blocks. A subclass adds a `do_<kind>` method for each kind it knows."""
 
-    #: How many evaluators run the same code, on other cores and chips.
-    copies = 1
-
     def __init__(self, ledger: Ledger, axes: dict[Any, tuple[int, int]]) -> None:
         self.ledger = ledger
         self.axes = axes  # name: (our index, size)
@@ -160,7 +157,8 @@ class Evaluator:
         first, carried = step.params["consts"], step.params["carried"]
         consts, carry = args[:first], args[first : first + carried]
         unroll = step.params["unroll"] or length
-        self.ledger.expect(length * max(len(body.steps), 1) * self.copies, step.site)
+        self.ledger.expect(step.least_operations, step.site)
+        self.ledger.operations += length
         order = range(length)[:: -1 if step.params["reverse"] else 1]
         for count, i in enumerate(order):
             if count % unroll == 0 and unroll < length:

@@ -1,7 +1,8 @@
 """Running a kernel over its grid, with the copies that its BlockSpecs stand for.
 
 Those copies are not in the jaxpr, since the TPU compiler adds them. We add them in the
-order that JAX's own `emit_pipeline` uses: fetch ahead, wait, compute, then write back.
+order that JAX's own `emit_pipeline` uses: fetch the next block, wait for this one,
+compute, start to write it back, and wait for the one before to be written.
 """
 
 import itertools
@@ -112,11 +113,16 @@ class _Pipeline:
             self.tracer.follow(visit.copy.source, visit.block)
         return visit.block
 
+    def write_back(self, count: int) -> None:
+        if self.output and count == self.visits[self.current].last:
+            self.start(self.current + 1)
+
     def after(self, count: int) -> None:
-        if count == self.visits[self.current].last:
+        visit = self.visits[self.current]
+        if self.output and count == visit.first:
+            self.finish(self.current + 2 - max(self.window.slots, 2))
+        if count == visit.last:
             self.current += 1
-            if self.output:
-                self.start(self.current)
 
 
 def run(tracer: CoreTracer, args: Sequence[Any], grid: Sequence[int]) -> None:
@@ -150,6 +156,8 @@ def run(tracer: CoreTracer, args: Sequence[Any], grid: Sequence[int]) -> None:
                 refs[i] = pipeline.before(count)
             tracer.run(kernel.body, refs)
             for pipeline in pipelines.values():
+                pipeline.write_back(count)
+            for pipeline in pipelines.values():
                 pipeline.after(count)
         for pipeline in pipelines.values():
             pipeline.finish(pipeline.started)
@@ -177,13 +185,11 @@ def _operands(tracer: CoreTracer, args: Sequence[Any]) -> list[View]:
 def _points(tracer: CoreTracer, grid: Sequence[int]) -> list[Point]:
     """This core's grid steps, in order."""
     kernel, cores = tracer.launch.kernel, tracer.chip.cores
-    steps = math.prod(grid) * (len(kernel.body.steps) + 1 + 4 * len(kernel.windows))
     ranges = [range(size) for size in grid]
     if (axis := split_axis(kernel, grid, cores)) is not None:
         share = math.ceil(grid[axis] / cores)
         ranges[axis] = ranges[axis][share * tracer.core.number :][:share]
-        steps = steps * (cores - tracer.core.number) // cores
-    tracer.ledger.expect(steps * tracer.copies, tracer.launch.site)
-    points = list(itertools.product(*ranges))
-    tracer.ledger.operations += len(points) * (1 + 4 * len(kernel.windows))
-    return points
+    count = math.prod(map(len, ranges))
+    tracer.ledger.operations += count * kernel.operations_a_point
+    tracer.ledger.expect(count * kernel.body.least_operations, tracer.launch.site)
+    return list(itertools.product(*ranges))

@@ -30,6 +30,7 @@ from common.tpu.program import (
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "remat"}
 _SPACES = {"any": HBM, "hbm": HBM, "smem": SMEM, "semaphore_mem": SEMAPHORES}
+_NOWHERE = Site("", 0)
 _PIPELINE_NAME = re.compile(r".*\[(\d+)\]\.window_ref")
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parent))
 _SHIPPED_KERNELS = str(Path(pl.__file__).parent / "ops")
@@ -44,7 +45,8 @@ def blame(error: BaseException) -> Site:
     """The reader's line behind an error that JAX raised while tracing or lowering."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     for frame, _ in frames:
-        if hasattr(eqn := frame.f_locals.get("eqn"), "source_info"):
+        eqn = frame.f_locals.get("eqn")
+        if hasattr(eqn, "source_info") and _site(eqn) != _NOWHERE:
             return _site(eqn)
     return _first_of_reader(Site(f.f_code.co_filename, line) for f, line in frames)
 
@@ -70,7 +72,7 @@ def _in_emit_pipeline(eqn: Any) -> bool:
 
 
 def _first_of_reader(sites: Iterable[Site]) -> Site:
-    return next((s for s in sites if _is_readers(s.file)), Site("unknown", 0))
+    return next((s for s in sites if _is_readers(s.file)), _NOWHERE)
 
 
 @cache
@@ -99,6 +101,7 @@ class _Translator:
     def __init__(self) -> None:
         self.values: dict[Any, Value] = {}
         self.blocks: dict[Any, Block] = {}
+        self.site = _NOWHERE  # of the equation that we are inside
 
     def value(self, var: Any, name: str = "", constant: Any = None) -> Value:
         if hasattr(var, "val"):
@@ -139,8 +142,12 @@ class _Translator:
     def step(self, eqn: Any) -> Step:
         inputs = tuple(map(self.value, eqn.invars))
         outputs = tuple(map(self.value, eqn.outvars))
+        # In `pl.when(c)(copy.start)`, only the branch has a line of the reader's.
+        outer, site = self.site, _site(eqn)
+        site = self.site = outer if site == _NOWHERE else site
         kind, params, jaxprs = self.decode(eqn, inputs)
         bodies = tuple(self.block(jaxpr, kind == "run_scoped") for jaxpr in jaxprs)
+        self.site = outer
         inner = (step.kinds for body in bodies for step in body.steps)
 
         def evaluate(*args: Any) -> list[Any]:
@@ -155,7 +162,7 @@ class _Translator:
             kind=kind,
             inputs=inputs,
             outputs=outputs,
-            site=_site(eqn),
+            site=site,
             scopes=_scopes(eqn),
             params=params,
             bodies=bodies,
@@ -269,13 +276,15 @@ class _Translator:
 
     def kernel(self, eqn: Any, jaxpr: Any, inputs: int, **rest: Any) -> Kernel:
         aliases = dict(eqn.params["input_output_aliases"])
+        options = eqn.params["compiler_params"]
         return Kernel(
             name=eqn.params["name"] or jaxpr.debug_info.func_name,
             body=self.block(jaxpr),
             inputs=inputs,
             outputs=len(eqn.outvars),
             aliases={inputs + output: source for source, output in aliases.items()},
-            vmem_limit=getattr(eqn.params["compiler_params"], "vmem_limit_bytes", None),
+            vmem_limit=getattr(options, "vmem_limit_bytes", None),
+            skips_barrier=getattr(options, "skip_device_barrier", False),
             **rest,
         )
 

@@ -44,16 +44,19 @@ class _Host(Evaluator):
             return
         outer = self.mesh, self.position, self.axes
         mesh = self.mesh = step.params["mesh"]
-        sizes = tuple(mesh.axes.values())
+        (body,), sizes = step.bodies, tuple(mesh.axes.values())
         # Inside another shard_map we already stand on one chip.
-        for position in [self.position] if self.axes else range(len(mesh.chips)):
+        positions = [self.position] if self.axes else range(len(mesh.chips))
+        calls = (s for s in body.steps if "kernel" in s.kinds)
+        each = sum(call.least_operations for call in calls)
+        self.ledger.expect(each * len(positions), step.site)
+        for position in positions:
             indices = map(int, np.unravel_index(position, sizes))
             places = zip(indices, sizes, strict=True)
             self.position, self.axes = (
                 position,
                 dict(zip(mesh.axes, places, strict=True)),
             )
-            (body,) = step.bodies
             shards = map(self.shard, args, step.params["specs"], body.inputs)
             self.run(body, list(shards))
         self.mesh, self.position, self.axes = outer
@@ -75,6 +78,7 @@ class _Host(Evaluator):
                 f"too many cores. The kernel at {step.site} asks for {kernel.cores}, "
                 f"but a {self.chip.name} chip has {self.chip.cores}."
             )
+        self.ledger.expect(step.least_operations, step.site)
         grid = [now(self.read(size)) for size in kernel.grid]
         if None in grid:
             raise KernelError(
@@ -97,5 +101,4 @@ class _Host(Evaluator):
         for tracer in tracers:
             if kernel.core_axis:
                 tracer.axes[kernel.core_axis] = (tracer.core.number, cores)
-            self.ledger.expect(0, step.site)
             grids.run(tracer, args[len(args) - kernel.inputs :], grid)

@@ -3,8 +3,10 @@
 Nothing here depends on the version of JAX.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from common.tpu.errors import Site
@@ -62,6 +64,18 @@ class Step:
     #: The kinds of this step and of all the steps inside it.
     kinds: frozenset[str]
 
+    @cached_property
+    def least_operations(self) -> int:
+        """The fewest steps that this one can come to, whichever way branches go."""
+        inside = min((body.least_operations for body in self.bodies), default=0)
+        if self.kind == "scan":
+            inside = (inside + 1) * self.params["length"]
+        elif self.kind == "kernel":
+            kernel = self.params["kernel"]
+            points = math.prod(size.constant or 0 for size in kernel.grid)
+            inside = (inside + kernel.operations_a_point) * points * kernel.cores
+        return 1 + inside
+
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -70,6 +84,10 @@ class Block:
     inputs: tuple[Value, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Value, ...]
+
+    @property
+    def least_operations(self) -> int:
+        return sum(step.least_operations for step in self.steps)
 
     def walk(self) -> Iterator[Step]:
         """Every step, at any depth."""
@@ -102,6 +120,7 @@ class Kernel:
     outputs: int
     aliases: dict[int, int]  #: the input Ref that an output Ref overwrites
     vmem_limit: int | None
+    skips_barrier: bool  #: whether it turns off the one that the compiler adds
     core_axis: str | None = None
     cores: int = 1
     grid: tuple[Value, ...] = ()
@@ -110,6 +129,11 @@ class Kernel:
     parallel_axes: tuple[int, ...] = ()
     prefetched: int = 0  #: how many of the first inputs the index maps see too
     windows: dict[int, Window] = field(default_factory=dict)
+
+    @property
+    def operations_a_point(self) -> int:
+        """What a grid step counts for besides its body: the loop, and the copies."""
+        return 1 + 4 * len(self.windows)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Memory that is used out of turn: races, and reads of what nothing wrote."""
 
 import itertools
+import warnings
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -40,13 +41,28 @@ def check_memory(play: Playback, order: Order) -> None:
             f"unwritten memory. {sentence(_describe(launch, read))}, but nothing has "
             "written all of that, so it holds whatever was there before."
         )
-    written = {b for (b, _), uses in accesses.items() if any(u.writes for u in uses)}
     for output in launch.outputs:
-        if output not in written and 0 not in output.value.shape:
-            raise KernelError(
-                f"unwritten memory. The kernel at {launch.site} never writes its "
-                f"output `{output.name}`."
-            )
+        writes = [
+            use.view.box
+            for (buffer, _), uses in accesses.items()
+            for use in uses
+            if buffer is output and use.writes
+        ]
+        _warn_of_gaps(launch, output, writes)
+
+
+def _warn_of_gaps(launch: Launch, output: Buffer, writes: list[Box]) -> None:
+    """Leaving part of an output unwritten is allowed, but it is seldom meant."""
+    whole = View.whole(output, Core(0, 0))
+    cells_of = _cells([whole.box, *writes])
+    written = {cell for box in set(writes) for cell in cells_of(box)}
+    if not written.issuperset(cells_of(whole.box)):
+        warnings.warn(
+            f"The kernel at {launch.site} leaves {'part' if writes else 'all'} of its "
+            f"output `{whole}` unwritten, holding whatever was there before. Does its "
+            "loop or grid reach the end of the array?",
+            stacklevel=5,  # the caller of `check` or `run`
+        )
 
 
 def _check_arrivals(launch: Launch, order: Order) -> None:
@@ -62,7 +78,7 @@ def _check_arrivals(launch: Launch, order: Order) -> None:
             if target not in launch.streams:
                 problem = "which does not run this kernel."
             # A kernel with no barrier of its own starts on all its chips together.
-            elif BARRIER in launch.buffers and not any(
+            elif (BARRIER in launch.buffers or launch.kernel.skips_barrier) and not any(
                 order.before(Event(other, 0), Event(core, step))
                 for other in (target, target._replace(number=0))
             ):
@@ -87,7 +103,8 @@ def _accesses(launch: Launch, event: Event, order: Order) -> Iterator[_Access]:
         written = order.proofs.get((event, op.received))
         read = op.sent and order.proofs.get((event, op.sent))
         yield _Access(op.source, False, op, event, [e for e in (read, written) if e])
-        yield _Access(op.target, True, op, event, [written] if written else [])
+        if op.target != op.source:  # A copy onto itself changes nothing.
+            yield _Access(op.target, True, op, event, [written] if written else [])
 
 
 def _scan(launch: Launch, order: Order, uses: list[_Access]) -> _Access | None:
@@ -118,9 +135,32 @@ def _scan(launch: Launch, order: Order, uses: list[_Access]) -> _Access | None:
             else:
                 reads_since[cell].append(use)
         for rival in rivals.values():
-            if not any(order.before(end, use.start) for end in rival.ends):
-                raise KernelError(_race(launch, order, rival, use))
+            if not _precedes(order, rival, use):
+                raise KernelError(
+                    _race(launch, order, *_clearest(order, uses, rival, use))
+                )
     return unwritten
+
+
+def _precedes(order: Order, first: _Access, second: _Access) -> bool:
+    return any(order.before(end, second.start) for end in first.ends)
+
+
+def _clearest(
+    order: Order, uses: list[_Access], first: _Access, second: _Access
+) -> tuple[_Access, _Access]:
+    """When a copy overruns the one before it, the victim is whoever reads that one."""
+    if first.writes and second.writes and isinstance(second.op, Copy):
+        for read in uses:
+            if (
+                not read.writes
+                and read.view.box == first.view.box
+                and _precedes(order, first, read)
+                and not _precedes(order, read, second)
+                and not _precedes(order, second, read)
+            ):
+                return second, read
+    return first, second
 
 
 def _cells(boxes: Sequence[Box]) -> Callable[[Box], list[Cell]]:
@@ -144,6 +184,15 @@ def _runs(span: range) -> list[tuple[int, int]]:
 def _race(launch: Launch, order: Order, first: _Access, second: _Access) -> str:
     if isinstance(first.op, Touch) and isinstance(second.op, Copy):
         first, second = second, first  # Tell it from the side of the core.
+    if first.start == second.start:
+        return (
+            f"race. The copy at {first.op.site} writes `{second.view}`, which overlaps "
+            f"its own source, `{first.view}`."
+        )
+    has_begun = order.before(first.start, second.start)
+    rival = _describe(launch, first, "may still be " if has_begun else "may be ")
+    if (first.start.core, first.op.site) == (second.start.core, second.op.site):
+        rival = rival.replace("the copy", "an earlier copy", 1)
     cause = "No semaphore makes either wait for the other."
     if isinstance(first.op, Copy):
         if _has_waited(launch, order, first, second.start):
@@ -153,19 +202,18 @@ def _race(launch: Launch, order: Order, first: _Access, second: _Access) -> str:
             )
         elif first.start.core == second.start.core:
             cause = "No wait in between proves that copy complete."
-    return (
-        f"race. {sentence(_describe(launch, second))}, while "
-        f"{_describe(launch, first, 'may still be ')}. {cause}"
-    )
+    return f"race. {sentence(_describe(launch, second))}, while {rival}. {cause}"
 
 
 def _has_waited(launch: Launch, order: Order, copy: _Access, until: Event) -> bool:
-    """Whether `copy` could have satisfied a wait that its rival made before `until`."""
+    """Whether a wait before `until` proved nothing, and may be meant for `copy`."""
     assert isinstance(copy.op, Copy)
     semaphores = [copy.op.received, None if copy.writes else copy.op.sent]
+    useful = set(order.proofs.values())
     return any(
         isinstance(op, Wait)
         and op.semaphore in semaphores
+        and Event(until.core, step) not in useful
         and not order.before(Event(until.core, step), copy.start)
         for step, op in enumerate(launch.streams[until.core][: until.step])
     )

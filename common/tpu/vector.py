@@ -131,6 +131,8 @@ def _reduction(operand: Value, axes: Sequence[int]) -> Demand:
 def _shuffle(step: Step) -> Demand:
     shape = step.inputs[0].shape
     if step.kind == "roll":
+        if step.params["axis"] < len(shape) - 1:  # A rotation and a select.
+            return {ALU: registers(shape)}
         return {CROSS_LANE: registers(shape) * _CROSS_LANE_CYCLES}
     if step.params["permutation"][-1] == len(shape) - 1:
         return {ALU: registers(shape) / 2}

@@ -1,0 +1,40 @@
+"""JAX's own errors about a kernel, cut down to the reader's line and the reason."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from common.lab.errors import BriefError
+from common.tpu import jaxprs
+from common.tpu.errors import KernelError
+
+_NOISE = re.compile(r" at \S+\.py:\d+| Please file an issue.*")
+
+
+@contextlib.contextmanager
+def of_tracing() -> Iterator[None]:
+    """An ordinary slip in the reader's Python keeps its own error and traceback."""
+    try:
+        yield
+    except (ValueError, IndexError, NotImplementedError) as error:
+        raise _refusal("JAX", error, str(error)) from error
+    except (AttributeError, TypeError) as error:
+        if not re.search(r"AbstractRef|Ref[<{]|TransformedRef", str(error)):
+            raise
+        hint = "A Ref is not an array: read it with `ref[...]` to compute with it."
+        raise _refusal("JAX", error, f"{hint} ({error})") from error
+
+
+@contextlib.contextmanager
+def of_lowering() -> Iterator[None]:
+    try:
+        yield
+    except BriefError:
+        raise
+    except Exception as error:
+        raise _refusal("Mosaic lowering", error, str(error)) from error
+
+
+def _refusal(who: str, error: Exception, message: str) -> KernelError:
+    reason = _NOISE.sub("", message.strip().split("\n\n")[0])
+    return KernelError(f"{who} refuses the code at {jaxprs.blame(error)}. {reason}")
