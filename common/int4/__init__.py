@@ -12,10 +12,12 @@ They stand for ``W[n, k] = scales[g, n] * (code[n, k] - zeros[g, n])``, where
 """
 
 from common.int4.layout import pack, unpack
+from common.int4.linear import Linear
 from common.int4.matmul import ref_wi4a16, wi4a16, wi4a16_gemm, wi4a16_gemv
 from common.int4.rounding import dequantize, quantize
 
 __all__ = [
+    "Linear",
     "dequantize",
     "pack",
     "quantize",
