@@ -5,7 +5,7 @@ chips.
 """
 
 from common.tpu import compat
-from common.tpu.api import check, listing, run, simulate
+from common.tpu.api import check, listing, prepare, run, simulate
 from common.tpu.chips import CHIPS, Chip
 from common.tpu.compat import core_mesh
 from common.tpu.errors import KernelError
@@ -22,6 +22,7 @@ __all__ = [
     "check",
     "core_mesh",
     "listing",
+    "prepare",
     "published",
     "run",
     "simulate",

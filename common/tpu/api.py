@@ -1,4 +1,4 @@
-"""`run`, `check`, `simulate` and `listing`."""
+"""The functions that labs call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,22 +32,19 @@ def run(fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True) -
     target = chips.named(chip)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(args)):
         raise TypeError("`run` needs arrays, but was given a ShapeDtypeStruct.")
-    if jax.default_backend() == "tpu":
-        return jax.jit(fn)(*args)
-    if check:
-        _check(fn, args, target)
-    with compat.targeting(target, interpret=True):
-        try:
-            return jax.block_until_ready(_trace(fn, args).lower().compile()(*args))
-        except KeyboardInterrupt:
-            compat.reset_interpreter()
-            raise
-        except jax.errors.JaxRuntimeError as error:
-            compat.reset_interpreter()
-            reason = str(error).strip().splitlines()[-1]
-            if "xla.sdy" in reason:
-                reason = "An AbstractMesh has no devices to run on: use a Mesh."
-            raise KernelError(f"the interpreter stopped. {reason}") from error
+    return _prepare(fn, args, target, check)(*args)
+
+
+def prepare(
+    fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True
+) -> Function:
+    """`run` in two halves: check and compile `fn` now, and return it to be called.
+
+    Only the shapes and types of `args` count, so the check holds for any values.
+    """
+    return _prepare(
+        fn, jax.eval_shape(lambda *same: same, *args), chips.named(chip), check
+    )
 
 
 def check(fn: Function, *args: Any, chip: str | Chip = "v4") -> None:
@@ -111,6 +108,21 @@ def listing(fn: Function, *args: Any, chip: str | Chip = "v4") -> str:
     if not modules:
         raise KernelError("nothing to list. No Pallas kernel's result is returned.")
     return "\n".join(modules)
+
+
+def _prepare(fn: Function, args: Sequence[Any], chip: Chip, check: bool) -> Function:
+    if jax.default_backend() == "tpu":
+        return jax.jit(fn)
+    if check:
+        _check(fn, args, chip)
+    with refusals.of_interpreter(), compat.targeting(chip, interpret=True):
+        compiled = _trace(fn, args).lower().compile()
+
+    def interpret(*args: Any) -> Any:
+        with refusals.of_interpreter(), compat.interpreting():
+            return jax.block_until_ready(compiled(*args))
+
+    return interpret
 
 
 def _check(fn: Function, args: Sequence[Any], chip: Chip) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -20,6 +21,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from common.tpu.chips import Chip
 
 CPU_DEVICES = 8
+_ONE_AT_A_TIME = threading.RLock()  # The interpreter and our patches are global.
 _DEVICE_KINDS = {"v4": "TPU v4", "v5e": "TPU v5e", "v5p": "TPU v5p", "v6e": "TPU v6e"}
 
 
@@ -45,7 +47,7 @@ def targeting(chip: Chip, interpret: bool = False) -> Iterator[None]:
     info = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(chip.name), chip.cores)
     # A copy happens as it starts. The checker has shown that its timing cannot matter.
     params = pltpu.InterpretParams(dma_execution_mode="eager") if interpret else None
-    with contextlib.ExitStack() as stack:
+    with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
         enter = stack.enter_context
         enter(use_abstract_mesh(AbstractMesh((), (), abstract_device=device)))
         # Inside a shard_map JAX looks at that mesh's own devices, which are CPUs.
@@ -55,11 +57,23 @@ def targeting(chip: Chip, interpret: bool = False) -> Iterator[None]:
         enter(pltpu.force_tpu_interpret_mode(params))  # type: ignore[arg-type]
         # A kernel that was built before this call has already chosen its mode.
         for primitive in (pallas_call_p, mpmd_map_p):
-            bind = functools.partial(_bind, primitive.bind, params)
+            bind = functools.partial(
+                _bind, primitive.bind, threading.get_ident(), params
+            )
             enter(mock.patch.object(primitive, "bind", bind))
-        if interpret:
-            enter(mock.patch.object(callback, "io_callback_impl", _call_back))
         yield
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Run what was compiled for the interpreter."""
+    with _ONE_AT_A_TIME, mock.patch.object(callback, "io_callback_impl", _call_back):
+        try:
+            yield
+            jax.effects_barrier()
+        except BaseException:
+            reset_interpreter()
+            raise
 
 
 def reset_interpreter() -> None:
@@ -68,7 +82,11 @@ def reset_interpreter() -> None:
     dispatch.runtime_tokens.clear()
 
 
-def _bind(bind: Callable[..., Any], mode: Any, *args: Any, **params: Any) -> Any:
+def _bind(
+    bind: Callable[..., Any], thread: int, mode: Any, *args: Any, **params: Any
+) -> Any:
+    if threading.get_ident() != thread:
+        return bind(*args, **params)
     if mode and "meshes" in params:
         cores = max(params["meshes"][0].shape.values())
         mode = dataclasses.replace(mode, num_cores_or_threads=cores)

@@ -4,6 +4,8 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+import jax
+
 from common.lab.errors import BriefError
 from common.tpu import jaxprs
 from common.tpu.errors import KernelError
@@ -35,6 +37,19 @@ def of_lowering() -> Iterator[None]:
         raise _refusal("Mosaic lowering", error, str(error)) from error
 
 
+@contextlib.contextmanager
+def of_interpreter() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        reason = str(error).strip().splitlines()[-1]
+        if "xla.sdy" in reason:
+            reason = "An AbstractMesh has no devices to run on: use a Mesh."
+        raise KernelError(f"the interpreter stopped. {reason}") from error
+
+
 def _refusal(who: str, error: Exception, message: str) -> KernelError:
     reason = _NOISE.sub("", message.strip().split("\n\n")[0])
+    if "matmul acc to be 32-bit" in message:
+        reason = "The MXU sums in 32 bits: pass `preferred_element_type=jnp.float32`."
     return KernelError(f"{who} refuses the code at {jaxprs.blame(error)}. {reason}")

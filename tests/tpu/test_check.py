@@ -267,6 +267,16 @@ def test_matmul_types_depend_on_the_chip():
     tpu.check(*case, chip="v5e")
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="JAX widens the sum itself")
+def test_a_matmul_that_sums_in_16_bits():
+    def narrow_dot(x):
+        x = x.astype(jnp.bfloat16)
+        return jnp.dot(x, jnp.tile(x, (16, 1)))
+
+    with pytest.raises(tpu.KernelError, match="pass `preferred_element_type"):
+        tpu.check(*arithmetic("", narrow_dot).values[0])
+
+
 def test_fp8_may_be_stored_and_cast_on_any_chip():
     tpu.check(*arithmetic("", lambda x: x.astype(jnp.float8_e4m3fn)).values[0])
 

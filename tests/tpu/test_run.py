@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from common import tpu
 from tests.course.labs import ROOT
 
 X = np.arange(1024 * 128, dtype=np.float32).reshape(1024, 128)
+RING_OF_16 = kernels.ring(64, 1, range(16))[0]
 
 
 def affine(x, out):
@@ -36,6 +38,13 @@ def test_a_kernel_that_was_built_beforehand(fn):
     np.testing.assert_array_equal(tpu.run(fn, X), 2 * X + 1)
     assert "arith.mulf" in tpu.listing(fn, X)
     assert tpu.simulate(fn, X).cycles > 2000
+
+
+def test_a_prepared_function_serves_many_values_and_threads():
+    fn = tpu.prepare(pl.pallas_call(affine, f32(1024, 128)), f32(1024, 128))
+    with ThreadPoolExecutor(4) as pool:
+        for n, result in enumerate(pool.map(fn, [X + n for n in range(8)])):
+            np.testing.assert_array_equal(result, 2 * (X + n) + 1)
 
 
 def test_jax_is_left_as_it_was():
@@ -90,6 +99,7 @@ def test_markers_are_the_only_difference_that_regions_make():
     ("call", "error", "says"),
     [
         (lambda: tpu.run(jnp.sin, f32(8)), TypeError, "needs arrays"),
+        (lambda: tpu.run(RING_OF_16, X), tpu.KernelError, "AbstractMesh"),
         (lambda: tpu.check(jnp.sin, X, chip="v3"), ValueError, "one of v4, v5e"),
         (lambda: tpu.listing(jnp.sin, X), tpu.KernelError, "nothing to list"),
         (lambda: tpu.simulate(jnp.sin, X), tpu.KernelError, "nothing to simulate"),
