@@ -20,6 +20,7 @@ from common.tpu.spans import Names
 from common.tpu.timeline import Timeline
 
 Function = Callable[..., Any]
+_EXACT = {"xla_disable_hlo_passes": "algsimp", "xla_backend_optimization_level": 0}
 
 
 def run(fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True) -> Any:
@@ -36,14 +37,20 @@ def run(fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True) -
 
 
 def prepare(
-    fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True
+    fn: Function,
+    *args: Any,
+    chip: str | Chip = "v4",
+    check: bool = True,
+    exact: bool = False,
 ) -> Function:
     """`run` in two halves: check and compile `fn` now, and return it to be called.
 
     Only the shapes and types of `args` count, so the check holds for any values.
+    `exact` makes the interpreter round after every operation, as NumPy does. Otherwise
+    XLA may fuse a multiply with an add, or divide by multiplying, which is faster.
     """
     return _prepare(
-        fn, jax.eval_shape(lambda *same: same, *args), chips.named(chip), check
+        fn, jax.eval_shape(lambda *same: same, *args), chips.named(chip), check, exact
     )
 
 
@@ -110,13 +117,17 @@ def listing(fn: Function, *args: Any, chip: str | Chip = "v4") -> str:
     return "\n".join(modules)
 
 
-def _prepare(fn: Function, args: Sequence[Any], chip: Chip, check: bool) -> Function:
+def _prepare(
+    fn: Function, args: Sequence[Any], chip: Chip, check: bool, exact: bool = False
+) -> Function:
     if jax.default_backend() == "tpu":
         return jax.jit(fn)
     if check:
         _check(fn, args, chip)
-    with refusals.of_interpreter(), compat.targeting(chip, interpret=True):
-        compiled = _trace(fn, args).lower().compile()
+    with compat.targeting(chip, interpret=True):
+        traced = _trace(fn, args)
+        with refusals.of_compiling():
+            compiled = traced.lower().compile(_EXACT if exact else None)
 
     def interpret(*args: Any) -> Any:
         with refusals.of_interpreter(), compat.interpreting():

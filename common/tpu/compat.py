@@ -16,7 +16,12 @@ from jax._src import callback, dispatch
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
 from jax.experimental.pallas import tpu as pltpu
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jax.sharding import (
+    AbstractDevice,
+    AbstractMesh,
+    get_abstract_mesh,
+    use_abstract_mesh,
+)
 
 from common.tpu.chips import Chip
 
@@ -49,7 +54,8 @@ def targeting(chip: Chip, interpret: bool = False) -> Iterator[None]:
     params = pltpu.InterpretParams(dma_execution_mode="eager") if interpret else None
     with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        enter(use_abstract_mesh(AbstractMesh((), (), abstract_device=device)))
+        if get_abstract_mesh().empty:  # Otherwise the caller has used `jax.set_mesh`.
+            enter(use_abstract_mesh(AbstractMesh((), (), abstract_device=device)))
         # Inside a shard_map JAX looks at that mesh's own devices, which are CPUs.
         registry = sys.modules[pltpu.TpuInfo.__module__].registry
         enter(mock.patch.dict(registry, cpu=lambda: info))

@@ -10,7 +10,7 @@ import numpy as np
 from common.tpu import vector
 from common.tpu.chips import Chip
 from common.tpu.errors import KernelError, Site
-from common.tpu.evaluator import Evaluator, Ledger, now
+from common.tpu.evaluator import Evaluator, Ledger, cannot_follow, now
 from common.tpu.memory import Buffer, Core, Cut, View, fits, footprint, span_text
 from common.tpu.ops import BARRIER, Copy, Launch, Mark, Op, Signal, Touch, Wait, Work
 from common.tpu.program import SEMAPHORES, SMEM, VMEM, Part, Recast, Step, Value
@@ -83,6 +83,8 @@ class CoreTracer(Evaluator):
         self.stream.append(_LEAVE)
 
     def compute(self, step: Step, args: list[Any]) -> list[Any] | None:
+        if step.bodies and any(isinstance(arg, View) for arg in args):
+            raise cannot_follow(step)
         if step not in self.ledger.demands:
             self.ledger.demands[step] = vector.demand(step, self.chip)
         if demand := self.ledger.demands[step]:
@@ -215,7 +217,7 @@ class CoreTracer(Evaluator):
             self.spend({unit: vector.registers(view.shape, view.bits)})
         certain = view.exact and not masked and not self.guessing
         touched = view if certain else view._replace(exact=False)
-        self.stream.append(Touch(touched, writes, step.site))
+        self.stream.append(Touch(touched, writes, step.site, "fallback" in step.params))
         return view
 
     def do_get(self, step: Step, args: list[Any]) -> list[Any]:

@@ -187,5 +187,12 @@ class Evaluator:
         return carry
 
 
+def cannot_follow(step: Step) -> KernelError:
+    return KernelError(
+        f"cannot follow the `{step.kind}` at {step.site}, which hides a kernel or its "
+        "Refs. `tpu.run(..., check=False)` goes ahead unchecked."
+    )
+
+
 def unknown(step: Step) -> list[Any]:
     return [None] * len(step.outputs)

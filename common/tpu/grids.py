@@ -164,7 +164,7 @@ def run(tracer: CoreTracer, args: Sequence[Any], grid: Sequence[int]) -> None:
     tracer.leave()
 
 
-def _operands(tracer: CoreTracer, args: Sequence[Any]) -> list[View]:
+def _operands(tracer: CoreTracer, args: Sequence[Any]) -> list[Any]:
     """The whole array behind each of the kernel's Refs."""
     launch, kernel = tracer.launch, tracer.launch.kernel
     buffers: list[Buffer] = []
@@ -174,12 +174,21 @@ def _operands(tracer: CoreTracer, args: Sequence[Any]) -> list[View]:
         if i in kernel.aliases and not {i, kernel.aliases[i]} & kernel.windows.keys():
             buffers.append(buffers[kernel.aliases[i]])
         else:
-            buffers.append(launch.buffer(i, array, filled=given))
+            # Cores may take turns to overwrite a pipelined output that nobody reads.
+            is_spare = i in kernel.unused and i in kernel.windows
+            key = (i, tracer.core.number) if is_spare else i
+            buffers.append(launch.buffer(key, array, filled=given))
         if i < kernel.inputs:
             tracer.inputs[buffers[i]] = args[i]
-        elif i < kernel.inputs + kernel.outputs and not given:
+        elif (
+            i < kernel.inputs + kernel.outputs and not given and i not in kernel.unused
+        ):
             launch.outputs[buffers[i]] = None
-    return [View.whole(buffer, tracer.core) for buffer in buffers]
+    # A scalar that the body closes over comes in as itself.
+    return [
+        View.whole(buffer, tracer.core) if buffer.value.space else args[i]
+        for i, buffer in enumerate(buffers)
+    ]
 
 
 def _points(tracer: CoreTracer, grid: Sequence[int]) -> list[Point]:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.extend.core import jaxprs_in_params
 
 from common.tpu.errors import KernelError, Site
 from common.tpu.program import (
@@ -29,7 +30,13 @@ from common.tpu.program import (
 )
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "remat"}
-_SPACES = {"any": HBM, "hbm": HBM, "smem": SMEM, "semaphore_mem": SEMAPHORES}
+_SPACES = {
+    "any": HBM,
+    "hbm": HBM,
+    "vmem": VMEM,
+    "smem": SMEM,
+    "semaphore_mem": SEMAPHORES,
+}
 _NOWHERE = Site("", 0)
 _PIPELINE_NAME = re.compile(r".*\[(\d+)\]\.window_ref")
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parent))
@@ -101,6 +108,8 @@ class _Translator:
     def __init__(self) -> None:
         self.values: dict[Any, Value] = {}
         self.blocks: dict[Any, Block] = {}
+        self.in_hbm: set[Any] = set()  # Refs that are in HBM unless they say otherwise
+        self.used: set[Any] = set()
         self.site = _NOWHERE  # of the equation that we are inside
 
     def value(self, var: Any, name: str = "", constant: Any = None) -> Value:
@@ -110,13 +119,16 @@ class _Translator:
                 var.aval, "", literal if literal.ndim else literal.item()
             )
         if var not in self.values:
-            self.values[var] = self.declare(var.aval, name, constant)
+            default = HBM if var in self.in_hbm else VMEM
+            self.values[var] = self.declare(var.aval, name, constant, default)
         return self.values[var]
 
-    def declare(self, aval: Any, name: str = "", constant: Any = None) -> Value:
+    def declare(
+        self, aval: Any, name: str = "", constant: Any = None, default: str = VMEM
+    ) -> Value:
         space = None
         if hasattr(aval, "inner_aval"):
-            space = _SPACES.get(str(aval.memory_space).lower(), VMEM)
+            space = _SPACES.get(str(aval.memory_space).lower(), default)
         dtype, shape = getattr(aval, "dtype", None), getattr(aval, "shape", ())
         return Value(shape, dtype, _bits(dtype), space, name, constant)
 
@@ -135,8 +147,12 @@ class _Translator:
         names = [""] * (len(jaxpr.invars) - len(names)) + names
         inputs = [self.value(var) for var in jaxpr.constvars[len(consts) :]]
         inputs += map(self.value, jaxpr.invars, names)
+        reads = [jaxpr.outvars, *(eqn.invars for eqn in jaxpr.eqns)]
+        self.used.update(v for vs in reads for v in vs if not hasattr(v, "val"))
         steps = tuple(map(self.step, jaxpr.eqns))
         block = Block(tuple(inputs), steps, tuple(map(self.value, jaxpr.outvars)))
+        for step in block.fallback_reads():
+            step.params["fallback"] = True
         return self.blocks.setdefault(closed, block)
 
     def step(self, eqn: Any) -> Step:
@@ -177,14 +193,17 @@ class _Translator:
         kind, params = eqn.primitive.name, eqn.params
         match kind:
             case "mpmd_map" if len(params["meshes"]) == 1:
-                return "kernel", {"kernel": self.core_kernel(eqn)}, params["jaxprs"]
+                kernel = self.core_kernel(eqn, *params["meshes"], *params["jaxprs"])
+                return "kernel", {"kernel": kernel}, params["jaxprs"]
+            case "core_map":
+                kernel = self.core_kernel(eqn, params["mesh"], params["jaxpr"])
+                return "kernel", {"kernel": kernel}, [params["jaxpr"]]
+            case "mpmd_map":
+                raise KernelError(
+                    f"cannot follow the kernel at {self.site}: it has several meshes."
+                )
             case "pallas_call":
                 return "kernel", {"kernel": self.grid_kernel(eqn)}, [params["jaxpr"]]
-            case "core_map" | "mpmd_map":
-                raise KernelError(
-                    f"cannot follow the `{kind}` at {_site(eqn)}. Write it with "
-                    "`pl.kernel` on one core mesh, or with `pl.pallas_call`."
-                )
             case "shard_map":
                 return kind, self.shard_map(params), [params["jaxpr"]]
             case "scan":
@@ -201,8 +220,9 @@ class _Translator:
             case "run_scoped":
                 return kind, {"pipeline": _in_emit_pipeline(eqn)}, [params["jaxpr"]]
             case _ if kind in _CALLS:
-                return "call", {}, [params.get("jaxpr") or params["call_jaxpr"]]
-        return kind, self.operands(kind, params, inputs) or params, ()
+                return "call", params, [params.get("jaxpr") or params["call_jaxpr"]]
+        inner = jaxprs_in_params(params)
+        return kind, self.operands(kind, params, inputs) or params, inner
 
     def operands(
         self, kind: str, params: dict[str, Any], inputs: tuple[Value, ...]
@@ -240,9 +260,9 @@ class _Translator:
         specs = [tuple(spec) for spec in params["in_specs"]]
         return {"mesh": Mesh(dict(mesh.shape), chips), "specs": specs}
 
-    def core_kernel(self, eqn: Any) -> Kernel:
-        ((axis, cores),) = eqn.params["meshes"][0].shape.items()
-        (jaxpr,) = eqn.params["jaxprs"]
+    def core_kernel(self, eqn: Any, mesh: Any, jaxpr: Any) -> Kernel:
+        ((axis, cores),) = mesh.shape.items()
+        self.in_hbm.update([*jaxpr.constvars, *jaxpr.invars][: len(eqn.invars)])
         return self.kernel(eqn, jaxpr, len(eqn.invars), core_axis=axis, cores=cores)
 
     def grid_kernel(self, eqn: Any) -> Kernel:
@@ -275,13 +295,16 @@ class _Translator:
         )
 
     def kernel(self, eqn: Any, jaxpr: Any, inputs: int, **rest: Any) -> Kernel:
-        aliases = dict(eqn.params["input_output_aliases"])
+        aliases = dict(eqn.params.get("input_output_aliases", ()))
         options = eqn.params["compiler_params"]
         return Kernel(
             name=eqn.params["name"] or jaxpr.debug_info.func_name,
             body=self.block(jaxpr),
             inputs=inputs,
             outputs=len(eqn.outvars),
+            unused=frozenset(
+                i for i, var in enumerate(eqn.outvars, inputs) if var not in self.used
+            ),
             aliases={inputs + output: source for source, output in aliases.items()},
             vmem_limit=getattr(options, "vmem_limit_bytes", None),
             skips_barrier=getattr(options, "skip_device_barrier", False),

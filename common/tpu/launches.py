@@ -10,7 +10,7 @@ from common.tpu import grids
 from common.tpu.chips import Chip
 from common.tpu.cores import CoreTracer
 from common.tpu.errors import KernelError
-from common.tpu.evaluator import Evaluator, Later, Ledger, now
+from common.tpu.evaluator import Evaluator, Later, Ledger, cannot_follow, now
 from common.tpu.memory import Core
 from common.tpu.ops import Launch
 from common.tpu.program import Block, Kernel, Mesh, Step
@@ -38,6 +38,15 @@ class _Host(Evaluator):
         if step.kind in _CONTROL_FLOW and "kernel" not in step.kinds:
             return self.compute(step, args)
         return super().execute(step, args)
+
+    def compute(self, step: Step, args: list[Any]) -> list[Any] | None:
+        if "kernel" in step.kinds:
+            raise cannot_follow(step)
+        return super().compute(step, args)
+
+    def do_run_state(self, step: Step, args: list[Any]) -> None:
+        (body,) = step.bodies
+        self.run(body, [None] * len(body.inputs))
 
     def do_shard_map(self, step: Step, args: list[Any]) -> None:
         if "kernel" not in step.kinds:

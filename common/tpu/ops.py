@@ -27,6 +27,7 @@ class Touch(NamedTuple):
     view: View
     writes: bool
     site: Site
+    fallback: bool = False  #: a read that may find memory unwritten, and do no harm
 
 
 class Copy(NamedTuple):

@@ -89,6 +89,21 @@ class Block:
     def least_operations(self) -> int:
         return sum(step.least_operations for step in self.steps)
 
+    def fallback_reads(self) -> Iterator[Step]:
+        """The loads whose values serve only as one side of a `where`.
+
+        Kernels use those on unwritten memory, as in `where(first, 0, ref[...])`.
+        """
+        needed = set(self.outputs)
+        for step in reversed(self.steps):
+            is_needed = not needed.isdisjoint(step.outputs)
+            if step.kind == "get" and not is_needed:
+                yield step
+            if step.kind == "select_n" or step.params.get("name") == "_where":
+                needed.add(step.inputs[0])
+            elif is_needed or step.kind != "convert_element_type":
+                needed.update(step.inputs)
+
     def walk(self) -> Iterator[Step]:
         """Every step, at any depth."""
         for step in self.steps:
@@ -118,6 +133,7 @@ class Kernel:
     body: Block
     inputs: int
     outputs: int
+    unused: frozenset[int]  #: the output Refs whose results the caller drops
     aliases: dict[int, int]  #: the input Ref that an output Ref overwrites
     vmem_limit: int | None
     skips_barrier: bool  #: whether it turns off the one that the compiler adds

@@ -121,6 +121,8 @@ def _scan(launch: Launch, order: Order, uses: list[_Access]) -> _Access | None:
         cells = cells_of(use.view.box)
         if use.writes:
             written.update(cells)
+        elif isinstance(use.op, Touch) and use.op.fallback:
+            pass
         elif cells and not buffer.filled and not unwritten:
             strict = use.view.exact and not buffer.padded
             if not written.issuperset(cells) if strict else written.isdisjoint(cells):

@@ -48,6 +48,19 @@ def of_interpreter() -> Iterator[None]:
         raise KernelError(f"the interpreter stopped. {reason}") from error
 
 
+@contextlib.contextmanager
+def of_compiling() -> Iterator[None]:
+    """JAX's interpreter lacks some things that a TPU has."""
+    try:
+        with of_interpreter():
+            yield
+    except (NotImplementedError, TypeError) as error:
+        raise KernelError(
+            f"the interpreter of JAX {jax.__version__} cannot run this kernel, though "
+            f"it can be checked and simulated. {type(error).__name__}: {error}"
+        ) from error
+
+
 def _refusal(who: str, error: Exception, message: str) -> KernelError:
     reason = _NOISE.sub("", message.strip().split("\n\n")[0])
     if "matmul acc to be 32-bit" in message:

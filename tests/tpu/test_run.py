@@ -47,6 +47,15 @@ def test_a_prepared_function_serves_many_values_and_threads():
             np.testing.assert_array_equal(result, 2 * (X + n) + 1)
 
 
+def test_exact_arithmetic_rounds_as_numpy_does():
+    def body(x, out):
+        out[...] = (x[...] * x[...] + 1e4 - 1e4) / 3
+
+    x = np.random.default_rng(0).standard_normal((8, 128), dtype=np.float32)
+    fn = tpu.prepare(pl.pallas_call(body, f32(8, 128)), x, exact=True)
+    np.testing.assert_array_equal(fn(x), (x * x + 1e4 - 1e4) / 3)
+
+
 def test_jax_is_left_as_it_was():
     fn = pl.pallas_call(affine, f32(1024, 128))
     tpu.run(fn, X)
