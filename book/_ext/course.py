@@ -39,20 +39,23 @@ def fold_solutions(app: Sphinx, docname: str, source: list[str]) -> None:
 
 
 class LabFigure(Figure):
-    """`{lab-figure} NAME`: what this chapter's lab drew with `lab.show(fig, NAME)`."""
+    """`{lab-figure} NAME`: what this chapter's lab drew with `lab.show(fig, NAME)`.
+
+    `STEM/NAME` takes it from another lab.
+    """
 
     def run(self) -> Any:
         env = self.state.document.settings.env
-        path = Path(env.srcdir, "labs", Path(env.docname).name + ".ipynb")
+        stem, _, name = self.arguments[0].rpartition("/")
+        path = Path(env.srcdir, "labs", f"{stem or Path(env.docname).name}.ipynb")
         for cell in nbformat.read(path, as_version=4).cells:
             for output in cell.get("outputs", []):
-                if output.get("metadata", {}).get("figure") == self.arguments[0]:
-                    self.arguments[0] = (
-                        f"data:image/png;base64,{output.data['image/png']}"
-                    )
+                if output.get("metadata", {}).get("figure") == name:
+                    png = output.data["image/png"]
+                    self.arguments[0] = f"data:image/png;base64,{png}"
                     self.options["alt"] = output.metadata["image/png"]["alt"]
                     return super().run()
-        raise self.error(f"{path.name} shows no figure named {self.arguments[0]}")
+        raise self.error(f"{path.name} shows no figure named {name}")
 
 
 def setup(app: Sphinx) -> dict[str, bool]:
