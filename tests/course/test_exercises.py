@@ -46,7 +46,7 @@ def test_checks_tell_wrong_answers_from_right(stem, tmp_path):
     assert not mistakes, "wrong answers for exercises that do not exist"
 
     lab.cells = [c for c in cells if "remove-cell" not in c.metadata.get("tags", [])]
-    NotebookClient(lab, timeout=300).execute(cwd=tmp_path)
+    NotebookClient(lab, timeout=300, coalesce_streams=True).execute(cwd=tmp_path)
 
     for check, answer, verdict in verdicts:
         last = check.outputs[-1]
