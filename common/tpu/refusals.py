@@ -65,4 +65,6 @@ def _refusal(who: str, error: Exception, message: str) -> KernelError:
     reason = _NOISE.sub("", message.strip().split("\n\n")[0])
     if "matmul acc to be 32-bit" in message:
         reason = "The MXU sums in 32 bits: pass `preferred_element_type=jnp.float32`."
+    if message.startswith("Invalid shape for `swap`"):
+        reason += " A store does not broadcast: give it a value of the Ref's shape."
     return KernelError(f"{who} refuses the code at {jaxprs.blame(error)}. {reason}")

@@ -79,16 +79,23 @@ def demand(step: Step, chip: Chip) -> Demand:
     if step.kind in ("transpose", "roll"):
         return _shuffle(step)
     if step.kind == "broadcast_in_dim":
-        across_lanes = first.shape[-1:] == (1,) and result.shape[-1] > 1
-        cycles = registers(first.shape) * _CROSS_LANE_CYCLES
-        return {CROSS_LANE: cycles} if across_lanes else {}
+        return _spreading([first], result)
     table = _FLOAT if jnp.issubdtype(result.dtype, jnp.floating) else _INTEGER
     each = table.get(step.kind, _PLAIN)
     if step.kind == "convert_element_type" and bool not in (first.dtype, result.dtype):
         each = _FROM_8_BITS if first.bits <= 8 else each
         each = _TO_8_BITS if result.bits <= 8 else each
     # The ALUs work on 32 bits, whatever the type in memory.
-    return {unit: cycles * registers(result.shape) for unit, cycles in each.items()}
+    needs = {unit: cycles * registers(result.shape) for unit, cycles in each.items()}
+    return needs | _spreading(step.inputs, result)
+
+
+def _spreading(operands: Sequence[Value], result: Value) -> Demand:
+    """Copying columns across the lanes, whether or not the kernel spells that out."""
+    columns = sum(registers(v.shape) for v in operands if v.shape[-1:] == (1,))
+    if not columns or result.shape[-1:] in ((), (1,)):
+        return {}
+    return {CROSS_LANE: columns * _CROSS_LANE_CYCLES}
 
 
 def _matmul(step: Step, chip: Chip) -> Demand:

@@ -277,6 +277,14 @@ def test_a_matmul_that_sums_in_16_bits():
         tpu.check(*arithmetic("", narrow_dot).values[0])
 
 
+def test_a_scalar_stored_into_a_whole_buffer():
+    def body(x, out, buf, sems, flag):
+        buf[...] = 0.0
+
+    with pytest.raises(tpu.KernelError, match="A store does not broadcast"):
+        tpu.check(*one_core(body))
+
+
 def test_fp8_may_be_stored_and_cast_on_any_chip():
     tpu.check(*arithmetic("", lambda x: x.astype(jnp.float8_e4m3fn)).values[0])
 

@@ -256,3 +256,16 @@ def test_a_trace_holds_names_as_text_on_threads_that_never_overlap(tmp_path):
     assert region["dur"] == pytest.approx(timeline.seconds * 1e6, abs=0.002)
     for a, b in itertools.pairwise(slices):
         assert a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"] + 1e-9
+
+
+def test_a_column_costs_the_same_to_broadcast_in_either_spelling():
+    def cycles(spread):
+        def body(x, column, out):
+            out[...] = x[...] * spread(column[...], x.shape)
+
+        x = f32(512, 128)
+        return tpu.simulate(pl.pallas_call(body, x), x, f32(512, 1)).activities
+
+    implied, spelt = cycles(lambda column, _: column), cycles(jnp.broadcast_to)
+    assert implied == spelt
+    assert implied["computing: cross-lane units"] > 64 * 4
