@@ -133,7 +133,7 @@ class Timeline:
     def export(self, path: str | PathLike[str]) -> None:
         """Write trace-event JSON, which ui.perfetto.dev opens."""
         microseconds, events = 1e6 / self.chip.clock_hz, []
-        threads = itertools.count(1)
+        threads = itertools.count(100)  # Above every process's number.
         for lane, rows in stacked(self.spans, self.names).items():
             process = self.names.rank(lane.chip) + 1  # Perfetto reserves process 0.
             for row in rows:
@@ -161,7 +161,8 @@ class Timeline:
                     )
         trace = {"traceEvents": events, "displayTimeUnit": "ns"}
         trace["otherData"] = {"prediction": repr(self)}  # type: ignore[assignment]
-        Path(path).write_text(json.dumps(trace), encoding="utf-8")
+        # Perfetto would show an escaped arrow as its escape.
+        Path(path).write_text(json.dumps(trace, ensure_ascii=False), encoding="utf-8")
 
 
 def _activity(span: Span) -> str:

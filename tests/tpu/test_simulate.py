@@ -249,7 +249,9 @@ def test_a_trace_holds_names_as_text_on_threads_that_never_overlap(tmp_path):
     timeline = tpu.simulate(named, f32(1024, 128))
     timeline._repr_mimebundle_()
     timeline.export(tmp_path / "trace.json")
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    text = (tmp_path / "trace.json").read_text(encoding="utf-8")
+    assert "link 0→1" in text, "Perfetto does not decode an escaped arrow"
+    events = json.loads(text)["traceEvents"]
     slices = [event for event in events if event["ph"] == "X"]
     assert len(slices) == sum(span.cycles > 0 for span in timeline.spans)
     region = next(event for event in slices if event["name"] == name)
