@@ -78,12 +78,15 @@ def main() -> None:
     ]
     report.write(
         "tpu",
-        report.machine("jax", "simpy"),
+        "Each time is the best of three calls on a new kernel, with JAX's caches "
+        "cleared, so it includes tracing and compiling. `tpu.run` is the check and "
+        "then the interpreter.",
         report.table(
             ["Three flows of 1 MiB, 64 repeats", "Seconds", "Times faster"], beside
         ),
         report.table(["Seconds for", "`simulate`", "`check`"], scaling),
         f"Refusing a billion repeats takes {seconds(refusal, flows(10**9)):.3f} s.",
+        report.machine("jax", "simpy"),
     )
 
 
