@@ -104,15 +104,17 @@ def _damped_hessian(inputs: Tensor, width: int, damping: float) -> Tensor:
 def _shares(hessian: Tensor) -> Tensor:
     """Entry ``[k, j]``, for ``j > k``, is the share of error k that column j takes.
 
-    Row k needs the inverse of ``hessian[k:, k:]``. One Cholesky factor of the whole
-    inverse holds the first row of every one of those, up to a factor.
+    Row k needs the inverse of ``hessian[k:, k:]``. The upper Cholesky factor of the
+    whole inverse holds the first row of every one of those, up to a multiple. It is
+    also the inverse of the factor that comes from working backwards through `hessian`.
     """
     try:
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(hessian))
-        factor = torch.linalg.cholesky(inverse, upper=True)
+        backwards = torch.linalg.cholesky(hessian.flip(0, 1)).float().flip(0, 1)
     except torch.linalg.LinAlgError:
         raise ValueError(
             "The columns of inputs depend on each other too closely for this damping. "
             "Raise damping, or give more rows."
         ) from None
-    return (-factor / factor.diagonal()[:, None]).float()
+    identity = torch.eye(len(hessian), dtype=torch.float32)
+    factor = torch.linalg.solve_triangular(backwards, identity, upper=True)
+    return -factor / factor.diagonal()[:, None]
