@@ -38,10 +38,10 @@ class Tiling:
         return tuple(self.block[a] if a in spans else 1 for a in node.axis)
 
     def padded_bytes(self, node: Node) -> int:
-        """The VMEM for that block, in whole registers."""
+        """The VMEM for that block, in whole tiles."""
         *outer, rows, columns = self.shape(node)
-        registers = math.ceil(rows / _rows(node)) * math.ceil(columns / LANES)
-        return math.prod(outer) * registers * SUBLANES * LANES * 4
+        tiles = math.ceil(rows / _rows(node)) * math.ceil(columns / LANES)
+        return math.prod(outer) * tiles * SUBLANES * LANES * 4
 
     def moved_bytes(self, node: Node) -> int:
         """The HBM traffic of a Load or Store. A block moves whenever it changes."""
@@ -69,7 +69,7 @@ def whole(graph: Graph) -> Tiling:
 
 def choose(graph: Graph) -> Tiling:
     """Start from the smallest legal block, and double it from the inside out."""
-    tiling = _smallest(graph)
+    tiling = smallest(graph)
     if (needed := vmem_bytes(graph, tiling)) > VMEM_BYTES:
         raise TooBig(f"its smallest blocks need {needed >> 20} MiB of VMEM")
     operands = graph.find("Load", "Store")
@@ -85,8 +85,8 @@ def choose(graph: Graph) -> Tiling:
     return tiling
 
 
-def _smallest(graph: Graph) -> Tiling:
-    """Each operand needs whole registers along the last two axes of its own order."""
+def smallest(graph: Graph) -> Tiling:
+    """Each operand needs whole tiles along the last two axes of its own order."""
     tiling = whole(graph)
     block = dict.fromkeys(tiling.loop, 1)
     for node in graph.find("Load", "Store"):
