@@ -27,7 +27,8 @@ def takes(x: Tensor) -> bool:
 
 def measure(x: Tensor, finite_only: bool) -> float:
     """The amax of `x`, which is not empty, or of its finite values."""
-    x = x.permute(_memory_order(x))
+    if order := _better_order(x):
+        x = x.permute(order)
     amaxes = []
     for bits in _runs(x):
         with threads_for(len(bits)) as threads:
@@ -40,20 +41,22 @@ def measure(x: Tensor, finite_only: bool) -> float:
 
 def cast(x: Tensor, scale: float, format: Format) -> tuple[Tensor, float]:
     """The codes of `x / scale` and the amax of `x`, which is not empty."""
-    data = codes = torch.empty_like(x, dtype=format.dtype)
-    if not x.is_contiguous():
-        order = _memory_order(data)
-        x, codes = x.permute(order), data.permute(order)
-    unwritten, amaxes = codes.view(torch.uint8).numpy().reshape(-1), []
+    if order := _better_order(x):
+        data, amax = cast(x.permute(order), scale, format)
+        return data.permute(np.argsort(order).tolist()), amax
+    # NumPy asks for huge pages and PyTorch does not. With small ones, the page faults
+    # on a new output can take longer than the cast.
+    codes = np.empty(x.shape, np.uint8)
+    unwritten, amaxes = codes.ravel(), []
     for bits in _runs(x):
-        job = bits, unwritten[: len(bits)], scale, _layout(format)
+        job = bits, unwritten, scale, _layout(format)
         with threads_for(len(bits)) as threads:
             if threads == 1:
                 amaxes.append(kernels.cast_run(*job))
             else:
                 amaxes.append(kernels.cast_threaded(*job, threads))
         unwritten = unwritten[len(bits) :]
-    return data, _largest(amaxes)
+    return torch.from_numpy(codes).view(format.dtype), _largest(amaxes)
 
 
 def cast_blocks(
@@ -76,24 +79,34 @@ def grid(x: Tensor, block: tuple[int, int]) -> list[int]:
     return [-(-size // side) for size, side in zip(x.shape, block, strict=True)]
 
 
-def _memory_order(x: Tensor) -> list[int]:
-    """The axes from slowest to fastest. In this order a transpose needs no copy."""
-    return sorted(range(x.ndim), key=x.stride, reverse=True)
+def _better_order(x: Tensor) -> list[int] | None:
+    """The axes from slowest to fastest, unless they are in that order already.
+
+    In this order a transpose needs no copy.
+    """
+    if x.is_contiguous():
+        return None
+    order = sorted(range(x.ndim), key=x.stride, reverse=True)
+    return None if order == sorted(order) else order
 
 
 def _runs(x: Tensor) -> Iterator[np.ndarray]:
     """The bits of `x` in row-major order, as flat arrays: just one, if it can be."""
-    if x.numel() <= _PIECE or (x.is_contiguous() and x.dtype in _BITS):
-        yield _bits(x).reshape(-1)
+    if x.numel() <= _PIECE or _is_readable(x):
+        yield _bits(x).ravel()
     else:
         for half in x.squeeze().chunk(2):
             yield from _runs(half)
 
 
+def _is_readable(x: Tensor) -> bool:
+    return x.dtype in _BITS and x.is_contiguous() and not x.is_neg()
+
+
 def _bits(x: Tensor) -> np.ndarray:
-    if x.dtype not in _BITS:
-        x = x.float()
-    return x.contiguous().resolve_neg().view(_BITS[x.dtype]).numpy()
+    if not _is_readable(x):
+        x = (x if x.dtype in _BITS else x.float()).contiguous().resolve_neg()
+    return x.view(_BITS[x.dtype]).numpy()
 
 
 def _layout(format: Format) -> kernels.Layout:

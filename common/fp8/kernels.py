@@ -86,7 +86,7 @@ def _encode(y: f32, mantissa_bits: int, min_exponent: int) -> i32:
 
 @kernel()
 def cast_run(x: Array, codes: Array, scale: float, layout: Layout) -> f32:
-    """Write the codes of `x / scale`, and return the amax of `x`."""
+    """Write the codes of `x / scale` at the start of `codes`. Return the amax."""
     format_max, mantissa_bits, min_exponent = layout
     largest = i32(0)
     for i in range(len(x)):

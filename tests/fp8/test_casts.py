@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 def assert_casts_like_ml_dtypes(x, scale, format):
     with np.errstate(all="ignore"):
-        scaled = x.detach().float().numpy() / np.float32(scale)
+        scaled = x.float().numpy(force=True) / np.float32(scale)
         want = scaled.clip(-format.max, format.max).astype(ORACLE[format])
     result = fp8.cast(x, scale, format)
     largest = x.float().abs().max().item()
@@ -74,6 +74,7 @@ VIEWS = {
     "sliced": lambda x: x[:, 1:, :-3],
     "stepped": lambda x: x.transpose(0, 2)[None, ::2],
     "expanded": lambda x: x[:1].expand(4, -1, -1),
+    "negated": lambda x: x._neg_view(),
     "parameter": torch.nn.Parameter,
 }
 

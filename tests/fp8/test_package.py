@@ -39,6 +39,5 @@ def test_a_cast_allocates_nothing_large_but_its_output(view, dtype):
         fp8.DelayedScaling(fp8.E4M3)(x)
         _, peak_in_numpy = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    *others, largest = sorted(e.self_cpu_memory_usage for e in in_torch.events())
-    assert largest == x.numel()
-    assert max(*others, peak_in_numpy) <= 2**20
+    assert x.numel() <= peak_in_numpy <= x.numel() + 2**20
+    assert max(event.self_cpu_memory_usage for event in in_torch.events()) <= 2**20
