@@ -25,7 +25,8 @@ class Linear(nn.Linear):
     Sums are in f32, and the weight, the bias and all gradients keep their own dtypes.
     The output has the input's dtype, or autocast's. For the backward pass the layer
     saves FP8 codes only. An inf in any operand becomes NaN, where a cast would clip it,
-    so that a loss scaler still sees an overflow. There is no second derivative.
+    so that a loss scaler still sees an overflow. There is no second derivative, and
+    the transforms of `torch.func` do not apply.
 
     With one scale a tensor, on an NVIDIA GPU that has FP8, it calls `torch._scaled_mm`.
     That path has been tested only on a CPU, and never run on a GPU. Everywhere else it
@@ -114,8 +115,9 @@ def convert(
     """Turn each `torch.nn.Linear` in `model` into an `fp8.Linear`, and return `model`.
 
     The layers change in place, so tied weights, hooks and optimisers still hold.
-    Subclasses of `torch.nn.Linear` are left alone, and so is a layer that is already
-    converted. A checkpoint from before conversion loads with `strict=False`.
+    Subclasses of `torch.nn.Linear` are left alone, and so are the projections in
+    `torch.nn.MultiheadAttention` and a layer that is already converted. A checkpoint
+    from before conversion loads with `strict=False`.
 
     Args:
         model: Any module, or one linear layer.
@@ -148,7 +150,17 @@ def convert(
     for layer in layers:
         layer.__class__ = Linear
         layer._adopt(recipes)
+    for module in model.modules():
+        _leave_fast_path(module)
     return model
+
+
+def _leave_fast_path(module: nn.Module) -> None:
+    """In inference, PyTorch's encoder would use the weights and not call the layers."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.activation_relu_or_gelu = 0  # Only the choice of path reads this.
+    elif isinstance(module, nn.TransformerEncoder):
+        module.use_nested_tensor = False
 
 
 def _recipes(

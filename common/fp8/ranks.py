@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from common.fp8.arguments import whole_number
 from common.lab.errors import BriefError
 
 Result = TypeVar("Result")
@@ -28,8 +29,7 @@ def run_ranks(
         RankError: If a rank waits in a collective for more than `timeout_seconds`. If
             `fn` itself failed before that, its own error is raised instead.
     """
-    if world_size < 1:
-        raise ValueError(f"world_size must be at least 1, not {world_size}.")
+    world_size = whole_number("world_size", world_size, least=1)
     store = dist.HashStore()
     ranks = range(world_size)
     with ThreadPoolExecutor(world_size) as threads:

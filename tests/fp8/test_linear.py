@@ -213,3 +213,15 @@ def test_the_output_may_be_changed_in_place(bias):
     want = results(nn.Sequential(copy.deepcopy(layer), nn.ReLU()), x, x[..., :3])
     got = results(nn.Sequential(layer, nn.ReLU(inplace=True)), x, x[..., :3])
     torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("padding", [None, torch.tensor([[False, False, True]])])
+def test_pytorchs_encoder_stays_in_fp8_for_inference(padding):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, num_layers=1)
+    fp8.convert(model, fp8.CurrentScaling(fp8.E4M3))
+    x = torch.randn(1, 3, 16)
+    want = model(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        got = model.eval()(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(got, want)
