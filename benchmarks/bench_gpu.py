@@ -61,7 +61,12 @@ def seconds_in_graph(run: Callable[[], object]) -> float:
 
 def seconds_from_python(run: Callable[[], object]) -> float:
     """The time from calling `run` until the GPU has finished."""
-    return lab.median_seconds(lambda: (run(), torch.cuda.synchronize()))
+
+    def finished() -> None:
+        run()
+        torch.cuda.synchronize()
+
+    return lab.median_seconds(finished)
 
 
 def pytorch_int4(packed: Sequence[Tensor], device: torch.device) -> Contender:

@@ -1,113 +1,175 @@
-"""The int4 kernels beside their reference, dense bf16 and PyTorch's own int4 kernel."""
+"""The int4 kernel beside PyTorch's and onnxruntime's, with the cache hot and cold."""
 
+import itertools
 import statistics
-from collections.abc import Callable
-from functools import partial
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
+import numba
+import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks import report
-from common import int4, lab
+from benchmarks.int4_peers import REFERENCE, WAYS, Packed, Way, random_weight
+from common import cpu, int4, lab
+from common.cpu import vectors
 
 ROUNDS = 3
-BATCHES = (1, 2, 16, 256)
-# (out, in, group): SmolLM2-135M's attention and MLP, then a large model's attention.
-LAYERS = ((576, 576, 64), (1536, 576, 64), (576, 1536, 128), (4096, 4096, 128))
+BATCHES = (1, 4, 16, 128, 1024)
+COLD_BYTES = 2**28
+# (out, in, group): three layers of SmolLM2-135M, then two of a large Llama.
+LAYERS = (
+    (576, 576, 64),
+    (1536, 576, 64),
+    (576, 1536, 128),
+    (4096, 4096, 128),
+    (4096, 11008, 128),
+)
+LINEAR, INT8, RAW, PYTORCH, ORT, ORT_INT8 = WAYS
 
-Contender = Callable[[Tensor], Tensor]
+
+@dataclass(frozen=True)
+class Case:
+    out: int
+    width: int
+    nbytes: int
+    batch: int
+    cache: str
+    microseconds: dict[str, float]
 
 
-def contenders(out: int, width: int, group: int) -> dict[str, Contender]:
-    """Four ways to multiply bf16 inputs by the same quantised weight."""
-    qweights, scales, zeros = int4.quantize(torch.randn(out, width) * 0.02, group)
-    dense = int4.dequantize(qweights, scales, zeros).bfloat16()
+def seconds(products: Iterator[Callable[[Any], Any]], x: Any) -> float:
+    """The median time of a call, taking the products in turn."""
+    time.sleep(0.05)  # The last peer's threads spin for a while before they sleep.
+    return lab.median_seconds(lambda: next(products)(x), 0.06)
 
-    # PyTorch holds codes from 0 to 15, and computes (code - 8) * scale + offset.
-    aten = torch.ops.aten
-    repacked = aten._convert_weight_to_int4pack_for_cpu(
-        int4.unpack(qweights).int() + 8, 1
+
+def error(way: Way, packed: Packed, group: int, x: Tensor) -> float:
+    """The relative error against float64. Refuse to time a wrong answer."""
+    want = x.double() @ int4.dequantize(*packed).double().T
+    got = torch.as_tensor(way.build(packed, group)(way.prepare(x)))
+    distance = float((got - want).norm() / want.norm())
+    if not distance < 0.02:
+        raise RuntimeError(f"{way} is {distance:.1%} away from float64.")
+    return distance
+
+
+def measure(out: int, width: int, group: int) -> list[Case]:
+    weights = [random_weight(out, width, group)]
+    nbytes = sum(tensor.nbytes for tensor in weights[0])
+    weights += [random_weight(out, width, group) for _ in range(COLD_BYTES // nbytes)]
+    hot, cold = {}, {}
+    for name, way in WAYS.items():
+        error(way, weights[0], group, torch.randn(5, width))
+        built = [way.build(packed, group) for packed in weights]
+        for product in built:  # A first call may set things up.
+            product(way.prepare(torch.randn(1, width)))
+        hot[name], cold[name] = itertools.repeat(built[0]), itertools.cycle(built)
+
+    cases = []
+    for batch, cache in itertools.product(BATCHES, ("hot", "cold")):
+        x = torch.randn(batch, width)
+        times: dict[str, list[float]] = {name: [] for name in WAYS}
+        # They take turns, so that a busy moment spoils one round.
+        for _, (name, way) in itertools.product(range(ROUNDS), WAYS.items()):
+            products = hot[name] if cache == "hot" else cold[name]
+            times[name].append(1e6 * seconds(products, way.prepare(x)))
+        medians = {name: statistics.median(each) for name, each in times.items()}
+        cases.append(Case(out, width, nbytes, batch, cache, medians))
+    return cases
+
+
+@numba.njit
+def read_lines(lines: np.ndarray) -> None:
+    """Read every cache line, prefetching as the kernel does."""
+    sums = vectors.zeros((1, 16), np.int32)
+    for line in range(len(lines)):
+        vectors.prefetch(lines.ctypes.data + 64 * line + 4096)
+        sums += vectors.load(lines, (line, 0), (1, 16))
+    vectors.store(lines, (0, 0), sums)
+
+
+@numba.njit(parallel=True)
+def read_all(memory: np.ndarray) -> None:
+    for part in numba.prange(len(memory)):
+        read_lines(memory[part])
+
+
+def bandwidth() -> float:
+    """Bytes a second from memory: the best of two ways to read it."""
+    memory = torch.ones(torch.get_num_threads(), COLD_BYTES // 64, 16)
+    readers = memory.sum, lambda: read_all(memory.view(torch.int32).numpy())
+    return memory.nbytes / min(map(lab.median_seconds, readers * ROUNDS))
+
+
+def summary(cases: list[Case], bytes_a_second: float) -> str:
+    def row(ours: str, peer: str, chosen: list[Case], note: str = "") -> list[str]:
+        gains = [case.microseconds[peer] / case.microseconds[ours] for case in chosen]
+        large = [g for g, case in zip(gains, chosen, strict=True) if case.out >= 4096]
+        figures = statistics.geometric_mean(gains), min(gains), min(large)
+        return [f"{ours} against {peer}{note}", *(f"{gain:.2f}" for gain in figures)]
+
+    batched = [case for case in cases if case.batch >= 16]
+    rows = [row(LINEAR, peer, cases) for peer in (PYTORCH, ORT, ORT_INT8)]
+    rows += [row(INT8, ORT_INT8, batched, ", from batch 16"), row(RAW, PYTORCH, cases)]
+    shares = ", ".join(
+        f"{case.nbytes / case.microseconds[LINEAR] * 1e6 / bytes_a_second:.0%}"
+        for case in cases
+        if (case.batch, case.cache) == (1, "cold")
     )
-    scales_and_offsets = torch.stack((scales, -scales * zeros), dim=-1).bfloat16()
-    return {
-        "`wi4a16`": lambda x: int4.wi4a16(x, qweights, scales, zeros),
-        "`ref_wi4a16`": lambda x: int4.ref_wi4a16(x, qweights, scales, zeros),
-        "dense bf16": lambda x: torch.nn.functional.linear(x, dense),
-        "PyTorch int4": lambda x: aten._weight_int4pack_mm_for_cpu(
-            x, repacked, group, scales_and_offsets
-        ),
-    }
-
-
-def check_agreement(ways: dict[str, Contender], x: Tensor) -> None:
-    """Refuse to time a wrong answer. A few roundings to bf16 stay well under 2%."""
-    want = ways["`ref_wi4a16`"](x).float()
-    for name, way in ways.items():
-        error = (way(x).float() - want).norm() / want.norm()
-        if not error < 0.02:
-            raise RuntimeError(f"{name} is {error:.1%} away from the reference.")
-
-
-def microseconds(ways: dict[str, Contender], x: Tensor) -> list[float]:
-    """A time for each way. They take turns, so that a busy moment spoils one round."""
-    rounds = [
-        [lab.median_seconds(partial(way, x), 0.15) for way in ways.values()]
-        for _ in range(ROUNDS)
-    ]
-    return [1e6 * statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
-def headline() -> str:
-    """One row through the largest layer, on all threads and on one."""
-    out, width, group = LAYERS[-1]
-    ways = contenders(out, width, group)
-    ways = {name: ways[name] for name in ("`wi4a16`", "`ref_wi4a16`")}
-    x = torch.randn(1, width).bfloat16()
-    check_agreement(ways, x)
-    threads = torch.get_num_threads()
-    ours, reference = microseconds(ways, x)
-    torch.set_num_threads(1)
-    alone, _ = microseconds(ways, x)
-    torch.set_num_threads(threads)
+    header = ["times as fast", "geometric mean", "least", "least on a Llama layer"]
     return (
-        f"At {out} x {width} and batch 1, `wi4a16` is **{reference / ours:.0f} times** "
-        "as fast as `ref_wi4a16`, in a run apart from the table below. "
-        f"It takes {ours:,.0f} microseconds on {threads} "
-        f"threads and {alone:,.0f} on one, where it unpacks, multiplies and adds "
-        f"{out * width / alone / 1e3:.0f} weights a nanosecond."
+        f"{report.table(header, rows)}\n\n"
+        f"Memory can be read at {bytes_a_second / 1e9:.0f} GB/s. With one row and a "
+        f"cold cache, `Linear` reads the five weights below at {shares} of that."
+    )
+
+
+def one_layer() -> str:
+    """Errors, and the reference's time, at 4096 x 4096."""
+    packed, x = int4.quantize(torch.randn(4096, 4096)), torch.randn(16, 4096)
+    packed = packed[0], packed[1], packed[2].round()
+    errors = [f"{error(way, packed, 128, x):.1e}" for way in WAYS.values()]
+    ours, reference = (
+        seconds(itertools.repeat(way.build(packed, 128)), x[:1])
+        for way in (WAYS[RAW], REFERENCE)
+    )
+    return (
+        report.table(["", *WAYS], [["error against float64", *errors]])
+        + "\n\nThat is the error's norm over the result's, at 4096 x 4096. With one "
+        f"row, `wi4a16` is {reference / ours:.0f} times as fast there as `ref_wi4a16`."
     )
 
 
 def main() -> None:
     torch.manual_seed(0)
-    rows = []
-    for out, width, group in LAYERS:
-        ways = contenders(out, width, group)
-        for batch in BATCHES:
-            x = torch.randn(batch, width).bfloat16()
-            check_agreement(ways, x)
-            ours, *others = microseconds(ways, x)
-            rows.append(
-                [f"{out} x {width}", group, batch, f"{ours:,.0f}"]
-                + [f"{time:,.0f} ({time / ours:.2f})" for time in others]
-            )
+    cases = [case for layer in LAYERS for case in measure(*layer)]
+    rows = [
+        [f"{case.out} x {case.width}", case.batch, case.cache]
+        + [f"{time:,.0f}" for time in case.microseconds.values()]
+        for case in cases
+    ]
     report.write(
         "int4",
-        headline(),
-        "Microseconds a call. In brackets is each time as a multiple of `wi4a16`'s, so "
-        "above 1 `wi4a16` is the faster. The first three shapes are SmolLM2-135M's.",
-        report.table(["out x in", "group", "batch", *ways], rows),
-        "All four multiply the same bf16 inputs by the same quantised random weight, "
-        "and their results are compared before they are timed. `wi4a16` and "
-        "`ref_wi4a16` read the wi4a16 layout with f32 scales and zeros, and their "
-        "times include the argument checks. Dense bf16 is `linear` on a weight that "
-        "was dequantised beforehand. PyTorch int4 is `_weight_int4pack_mm_for_cpu` on "
-        "a weight that was repacked beforehand; it needs a group that divides the "
-        f"width. Each time is the median of {ROUNDS} rounds, each a median of repeated "
-        "calls. One weight is used over and over, so it stays in cache if it fits: a "
-        "whole model, read from memory, would be slower at small batches.",
-        report.machine("torch", "numba")
-        + f" Every kernel was allowed {torch.get_num_threads()} threads.",
+        summary(cases, bandwidth()),
+        one_layer(),
+        "PyTorch is `_weight_int4pack_mm_for_cpu`, with the bf16 inputs that it is "
+        "fastest on. The rest take f32. ORT is onnxruntime's `MatMulNBits`, and int8 "
+        "is its `accuracy_level=4`. All but `wi4a16` rearrange the weight beforehand. "
+        "Each is called from Python, and ours include their argument checks and their "
+        "rounding of the inputs. The first three shapes are SmolLM2-135M's and the "
+        "others a large Llama's, in groups of 128, or of 64 where the width is 576. "
+        f"Hot calls use one weight, and cold ones go through {COLD_BYTES >> 20} MiB of "
+        f"them. Each time is the median of {ROUNDS} rounds of repeated calls.",
+        "```{dropdown} Microseconds for every case\n"
+        + report.table(["out x in", "batch", "cache", *WAYS], rows)
+        + "\n```",
+        report.machine("torch", "numba", "onnxruntime")
+        + f" Every kernel was allowed {torch.get_num_threads()} threads, and ours took "
+        f"its `{cpu.PATH}` path.",
     )
 
 

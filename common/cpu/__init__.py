@@ -1,6 +1,7 @@
-"""What the Numba kernels share: how they are compiled and how they use threads."""
+"""What the Numba kernels share: how they are compiled, threads, and vector code."""
 
-from common.cpu.compiling import kernel
+from common.cpu.compiling import inline, kernel
+from common.cpu.target import HAS_FLOAT16, LANES, PATH
 from common.cpu.threads import threads_for
 
-__all__ = ["kernel", "threads_for"]
+__all__ = ["HAS_FLOAT16", "LANES", "PATH", "inline", "kernel", "threads_for"]

@@ -4,19 +4,26 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+ACTIVATIONS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def check_tensor(
-    name: str, value: object, dtypes: tuple[torch.dtype, ...], axes: str = ""
+    name: str,
+    value: object,
+    dtypes: tuple[torch.dtype, ...],
+    axes: str = "",
+    gpu: torch.device | None = None,
 ) -> None:
-    """Raise `ValueError` unless `value` is a dense CPU tensor of one of `dtypes`.
+    """Raise `ValueError` unless `value` is a dense tensor of one of `dtypes`.
 
     If `axes` names two axes, as in "(out, in)", it must also be a matrix, not empty.
+    It must be on `gpu` if that is given, and otherwise on the CPU.
     """
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a torch.Tensor, not {type(value).__name__}.")
-    if not value.is_cpu:
-        raise ValueError(f"{name} is on {value.device}, but must be on the CPU.")
+    if not (value.is_cpu if gpu is None else value.device == gpu):
+        place = gpu or "the CPU"
+        raise ValueError(f"{name} is on {value.device}, but must be on {place}.")
     if value.layout != torch.strided or value.is_nested:
         raise ValueError(f"{name} must be a dense tensor, not a sparse or nested one.")
     if value.dtype not in dtypes:
@@ -30,6 +37,23 @@ def check_tensor(
     # Sharding and offloading libraries free a weight's memory and leave its shape.
     if value.untyped_storage().nbytes() == 0 and value.numel() > 0:
         raise ValueError(f"{name} has a shape but no data: its storage was freed.")
+
+
+def gpu_of(value: object) -> torch.device | None:
+    """The CUDA device that holds `value`, if one does."""
+    return value.device if isinstance(value, Tensor) and value.is_cuda else None
+
+
+def check_inputs(inputs: Tensor, width: int, gpu: torch.device | None = None) -> None:
+    """Raise `ValueError` unless `inputs` can meet a weight that is `width` wide."""
+    check_tensor("inputs", inputs, ACTIVATIONS, gpu=gpu)
+    check_no_gradient("inputs", inputs)
+    shape = inputs.shape
+    if not shape or shape[-1] != width:
+        raise ValueError(
+            f"inputs has shape {tuple(shape)}, but must be (..., {width}) to match "
+            "the width of the weight."
+        )
 
 
 def check_no_gradient(name: str, tensor: Tensor) -> None:

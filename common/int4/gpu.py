@@ -12,7 +12,7 @@ import triton
 from torch import Tensor
 
 from common.int4 import gpu_kernels, layout
-from common.int4.matmul import _check_inputs
+from common.int4.arguments import check_inputs, gpu_of
 
 __all__ = ["matmul"]
 
@@ -77,7 +77,7 @@ def matmul(
     """
     group = layout.check_packed(qweights, scales, zeros, group_size)
     width, out = qweights.shape[1], scales.shape[1]
-    _check_inputs(inputs, width)
+    check_inputs(inputs, width, gpu_of(qweights))
     processors = _count_processors(inputs.device)
     x = inputs.reshape(-1, width)
     if gemv is None:

@@ -1,164 +1,153 @@
-"""The fused kernels, which multiply by a packed weight without ever building it.
+"""The loops around the innermost kernel: over threads, chunks of rows, and tiles.
 
-Nothing here checks an argument or an index: `matmul.py` does that first. Every array is
-contiguous, and all but `qweights` are f32.
+Nothing here checks an argument or an index: the callers of `launch.py` do that first.
 """
+
+from typing import Any
 
 import numpy as np
 from numba import prange
 
-from common.cpu import kernel
+from common.cpu import LANES, inline, kernel
+from common.cpu import vectors as v
+from common.int4 import activations, matrices
+from common.int4.activations import Rounded
+from common.int4.matrices import RUN, Matrix
+from common.int4.registers import MOST_ROWS, Array, Tile, register_tile
+from common.int4.tiles import PAIRS, PLUS_8, TILE
 
-Array = np.ndarray
-Packed = tuple[Array, Array, Array, int]  # qweights, scales, zeros, a group's length
-Span = tuple[int, int]  # start, stop
-Four = tuple[np.float32, np.float32, np.float32, np.float32]
+# The address of the codes, the scales, the zeros, and log2 of a group's length, rounded
+# up. For a weight in tiles, the two addresses are those of its words and its levels.
+Weight = tuple[int, Matrix, Matrix, int]
 
-# A tile of f32 weights takes 128 KiB, which stays in a core's L2 cache. Its height is a
-# multiple of 4. Its width is a power of two, like a group's, so a tile holds whole
-# groups or lies within one.
-TILE_OUT = 32
-TILE_IN = 1024
+TILED = 1  # The weight comes from `tiles.tile`, and is not in the wi4a16 layout.
+ONE_ROW = 2  # Take the rows one at a time, however many there are.
+INT8 = 4  # Round activations to 8 bits.
 
-# A code that is left in the top half of its byte reads as sixteen times itself. Scaling
-# once a group to allow for that is exact, and cheaper than shifting every code down.
-SIXTEEN = np.float32(16)
-ZERO = np.float32(0)
+CHUNK = 64  # A thread rounds this many rows at a time, which bounds its scratch.
+_AHEAD_BYTES = 4096
+_REGISTER_BYTES = 4 * LANES
 
-
-@kernel()
-def _codes_times_16(byte: np.int8) -> tuple[np.float32, np.float32]:
-    """The even row's and the odd row's."""
-    return np.float32(np.int8(byte << 4)), np.float32(byte & -16)
-
-
-@kernel()
-def _span(start: int, stop: int) -> range:
-    """A range of unsigned indices, which are the kind that Numba can vectorise.
-
-    A signed index costs a test for "negative, so count from the end" at every step.
-    """
-    return range(np.uint64(start), np.uint64(stop))
-
-
-@kernel()
-def _gemv_part(x: Array, weight: Packed, y: Array, first: int, last: int) -> None:
-    """Compute `y[:, first:last]`, using each weight as soon as it is unpacked."""
-    qweights, scales, zeros, group = weight
-    batch, width = x.shape
-    for n in range(first, last, 2):
-        for m in _span(0, batch):
-            even = odd = ZERO
-            for g in range(len(scales)):
-                even_zero, odd_zero = SIXTEEN * zeros[g, n], SIXTEEN * zeros[g, n + 1]
-                even_sum = odd_sum = ZERO
-                for k in _span(g * group, min((g + 1) * group, width)):
-                    even_code, odd_code = _codes_times_16(qweights[n // 2, k])
-                    even_sum += x[m, k] * (even_code - even_zero)
-                    odd_sum += x[m, k] * (odd_code - odd_zero)
-                even += scales[g, n] * even_sum
-                odd += scales[g, n + 1] * odd_sum
-            y[m, n], y[m, n + 1] = even / SIXTEEN, odd / SIXTEEN
-
-
-@kernel()
-def _fill_tile(tile: Array, weight: Packed, rows: Span, columns: Span) -> None:
-    """Dequantise those rows and columns of the weight into the corner of `tile`."""
-    qweights, scales, zeros, group = weight
-    (top, bottom), (left, right) = rows, columns
-    for n in range(top, bottom, 2):
-        packed = qweights[n // 2, left:right]
-        for start in range(left, right, group):
-            g = start // group
-            even_zero, odd_zero = SIXTEEN * zeros[g, n], SIXTEEN * zeros[g, n + 1]
-            even_scale, odd_scale = scales[g, n] / SIXTEEN, scales[g, n + 1] / SIXTEEN
-            for k in _span(start - left, min(start + group, right) - left):
-                even_code, odd_code = _codes_times_16(packed[k])
-                tile[n - top, k] = even_scale * (even_code - even_zero)
-                tile[n - top + 1, k] = odd_scale * (odd_code - odd_zero)
-
-
-@kernel()
-def _add_products(sums: Four, x: np.float32, w: Four) -> Four:
-    return (
-        sums[0] + x * w[0],
-        sums[1] + x * w[1],
-        sums[2] + x * w[2],
-        sums[3] + x * w[3],
-    )
-
-
-@kernel()
-def _multiply_tile(x: Array, tile: Array, y: Array, rows: Span, columns: Span) -> None:
-    """Add the tile's share to `y`, four rows of `x` by four rows of `tile` at a time.
-
-    Eight loads then feed sixteen multiply-adds, whose sums stay in registers. At an
-    edge the spare sums are computed all the same, and dropped.
-    """
-    (top, bottom), (left, right) = rows, columns
-    batch = len(x)
-    for m in range(0, batch, 4):
-        x0 = x[m, left:right]
-        x1 = x[min(m + 1, batch - 1), left:right]
-        x2 = x[min(m + 2, batch - 1), left:right]
-        x3 = x[min(m + 3, batch - 1), left:right]
-        for n in range(0, bottom - top, 4):
-            sums0 = sums1 = sums2 = sums3 = (ZERO, ZERO, ZERO, ZERO)
-            for k in _span(0, right - left):
-                w = tile[n, k], tile[n + 1, k], tile[n + 2, k], tile[n + 3, k]
-                sums0 = _add_products(sums0, x0[k], w)
-                sums1 = _add_products(sums1, x1[k], w)
-                sums2 = _add_products(sums2, x2[k], w)
-                sums3 = _add_products(sums3, x3[k], w)
-            sums = sums0, sums1, sums2, sums3
-            for i in range(min(4, batch - m)):
-                for j in range(min(4, bottom - top - n)):
-                    y[m + i, top + n + j] += sums[i][j]
-
-
-@kernel()
-def _gemm_part(x: Array, weight: Packed, y: Array, first: int, last: int) -> None:
-    """Compute `y[:, first:last]`, unpacking each weight once for the whole batch."""
-    width = x.shape[1]
-    tile = _new_tile()
-    y[:, first:last] = 0
-    for top in range(first, last, TILE_OUT):
-        rows = top, min(top + TILE_OUT, last)
-        for left in range(0, width, TILE_IN):
-            columns = left, min(left + TILE_IN, width)
-            _fill_tile(tile, weight, rows, columns)
-            _multiply_tile(x, tile, y, rows, columns)
-
-
-@kernel()
-def _new_tile() -> Array:
-    """A tile of zeros that starts on a cache line, so no vector load straddles two."""
-    size = TILE_OUT * TILE_IN
-    memory = np.zeros(size + 16, np.float32)
-    skip = -np.int64(memory.ctypes.data) % 64 // 4
-    return memory[skip : skip + size].reshape(TILE_OUT, TILE_IN)
-
-
-@kernel()
-def _part(
-    x: Array, weight: Packed, y: Array, tiled: bool, first: int, last: int
-) -> None:
-    if tiled:
-        _gemm_part(x, weight, y, first, last)
-    else:
-        _gemv_part(x, weight, y, first, last)
+# A tile's even outputs and then its odd ones, and back again.
+_APART = (*range(0, TILE, 2), *range(1, TILE, 2))
+_TOGETHER = tuple(np.argsort(_APART).tolist())
 
 
 @kernel(parallel=True)
-def multiply(x: Array, weight: Packed, y: Array, tiled: bool, threads: int) -> None:
-    """Set `y` to `x @ W.T`. Each thread takes its own rows of the weight."""
-    pairs = y.shape[1] // 2
+def multiply(
+    x: Matrix,
+    codes: int,
+    scales: Matrix,
+    zeros: Matrix,
+    shift: int,
+    bias: Matrix,
+    y: Matrix,
+    flags: int,
+    threads: int,
+) -> None:
+    """Set `y` to ``x @ W.T + bias``. A job is one chunk of rows times one tile."""
+    jobs = _count(y[1], CHUNK) * _count(y[2], TILE)
     if threads == 1:
-        _part(x, weight, y, tiled, 0, 2 * pairs)
+        _work(x, (codes, scales, zeros, shift), bias, y, flags, 0, jobs)
         return
-    # A parallel loop cannot capture arrays inside a tuple.
-    qweights, scales, zeros, group = weight
+    # A parallel loop cannot capture a tuple of tuples, so the weight comes in pieces.
     for thread in prange(threads):
-        first = 2 * (pairs * np.int64(thread) // threads)
-        last = 2 * (pairs * np.int64(thread + 1) // threads)
-        _part(x, (qweights, scales, zeros, group), y, tiled, first, last)
+        first = jobs * np.int64(thread) // threads
+        last = jobs * np.int64(thread + 1) // threads
+        _work(x, (codes, scales, zeros, shift), bias, y, flags, first, last)
+
+
+@kernel()
+def _work(
+    x: Matrix,
+    weight: Weight,
+    bias: Matrix,
+    y: Matrix,
+    flags: int,
+    first: int,
+    last: int,
+) -> None:
+    """Do a run of jobs. Threads share nothing, so none ever waits for another."""
+    (_, batch, width, _), (_, (_, groups, out, _), _, shift) = x, weight
+    tiles, depth = _count(out, TILE), _count(width, RUN) * RUN // 4
+    bits, height = 8 if flags & INT8 else 16, min(batch, CHUNK)
+    rounded = activations.allocate(height, width, shift, bits)
+    sums = np.empty((height, TILE), np.float32)
+    words = np.empty((0 if flags & TILED else depth, PAIRS), np.int32)
+    levels = np.empty((0 if flags & TILED else groups, 4, PAIRS), np.float32)
+
+    for job in range(first, last):
+        top, index = job // tiles * CHUNK, job % tiles
+        rows = min(CHUNK, batch - top)
+        if job == first or index == 0:
+            activations.round_rows(x, top, rows, bits, rounded)
+        if flags & TILED:
+            tile = _find_tile(weight, index, tiles, depth)
+        else:
+            tile = _make_tile(weight, index, width, words, levels)
+        if flags & INT8:
+            _rows_of_8_bits(rounded, rows, tile, sums, flags & ONE_ROW)
+        else:
+            _rows_of_16_bits(rounded, rows, tile, sums, flags & ONE_ROW)
+        offsets = matrices.read(bias, 0, index * TILE)
+        for row in range(rows):
+            run = v.shuffle(v.load(sums, (row, 0), (1, TILE)), _TOGETHER)
+            matrices.write(y, top + row, index * TILE, run + offsets)
+
+
+@inline
+def _count(length: int, piece: int) -> int:
+    return (length + piece - 1) // piece
+
+
+@inline
+def _find_tile(weight: Weight, index: int, tiles: int, depth: int) -> Tile:
+    address, (levels_address, groups, _, _), _, _ = weight
+    words = v.array_at(address, (tiles, depth, PAIRS), np.int32)[index]
+    levels = v.array_at(levels_address, (tiles, groups, 4, PAIRS), np.float32)[index]
+    return words, levels, address + index * words.nbytes + _AHEAD_BYTES
+
+
+@inline
+def _make_tile(
+    weight: Weight, index: int, width: int, words: Array, levels: Array
+) -> Tile:
+    """What `tiles.tile` does, for one tile, into scratch that stays in the cache."""
+    address, scales, zeros, _ = weight
+    qweights = v.array_at(address, (scales[2] // 2, width), np.int8)
+    for lane in range(0, PAIRS, LANES):
+        for k in range(0, len(words), LANES):
+            corner = index * PAIRS + lane, 4 * k
+            square = v.load_padded(qweights, corner, (LANES, _REGISTER_BYTES))
+            v.store(words, (k, lane), v.transpose(v.bitcast(square, np.int32)) ^ PLUS_8)
+    runs = v.array_at(levels.ctypes.data, (len(levels), 2, TILE), np.float32)
+    for group in range(len(levels)):
+        for which, matrix in enumerate((scales, zeros)):
+            matrices.prefetch(matrix, group, (index + 1) * TILE)
+            run = matrices.read(matrix, group, index * TILE)
+            v.store(runs, (group, which, 0), v.shuffle(run, _APART))
+    return words, levels, address + (index + 1) * PAIRS * width
+
+
+def _rows_of(bits: int) -> Any:
+    """Covers any number of rows with the tallest register tiles that fit."""
+    most, two, one = (register_tile(rows, bits) for rows in (MOST_ROWS, 2, 1))
+
+    @inline
+    def multiply_rows(x: Rounded, rows: int, tile: Tile, y: Array, singly: int) -> None:
+        row = 0
+        while row < rows:
+            if singly or rows - row == 1:
+                one(x, row, tile, y)
+                row += 1
+            elif rows - row < MOST_ROWS:
+                two(x, row, tile, y)
+                row += 2
+            else:
+                most(x, row, tile, y)
+                row += MOST_ROWS
+
+    return multiply_rows
+
+
+_rows_of_16_bits, _rows_of_8_bits = _rows_of(16), _rows_of(8)

@@ -5,7 +5,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from common.int4.arguments import FLOATS, check_no_gradient, check_tensor
+from common.int4.arguments import FLOATS, check_no_gradient, check_tensor, gpu_of
 
 CODE_MIN = -8
 CODE_MAX = 7
@@ -37,7 +37,7 @@ def pack(codes: Tensor) -> Tensor:
 
 def unpack(qweights: Tensor) -> Tensor:
     """Undo :func:`pack`: int8 ``(out / 2, in)`` to int8 codes ``(out, in)``."""
-    _check_qweights(qweights)
+    check_qweights(qweights)
     # A right shift of a signed byte copies its top bit, which restores the sign.
     low, high = (qweights << 4) >> 4, qweights >> 4
     return torch.stack((low, high), dim=1).flatten(0, 1)
@@ -54,7 +54,7 @@ def check_rows_pair_up(name: str, matrix: Tensor) -> None:
 
 def group_length(group_size: int, width: int) -> int:
     """The number of weights in a full group of a row that is `width` long."""
-    if isinstance(group_size, Integral):
+    if isinstance(group_size, (int, Integral)):
         size = int(group_size)
         if size in (-1, width):
             return width
@@ -70,10 +70,11 @@ def check_packed(
     qweights: Tensor, scales: Tensor, zeros: Tensor, group_size: int
 ) -> int:
     """Check that the tensors make up one weight, and return its `group_length`."""
-    _check_qweights(qweights)
-    out, width = 2 * qweights.shape[0], qweights.shape[1]
+    check_qweights(qweights)
+    (pairs, width), gpu = qweights.shape, gpu_of(qweights)
+    out = 2 * pairs
     for name, tensor in ("scales", scales), ("zeros", zeros):
-        check_tensor(name, tensor, FLOATS, "(groups, out)")
+        check_tensor(name, tensor, FLOATS, "(groups, out)", gpu)
         check_no_gradient(name, tensor)
         if tensor.shape[1] != out:
             advice = f" Pass {name}.T instead." if len(tensor) == out else ""
@@ -113,11 +114,11 @@ def _infer_group_length(width: int, groups: int) -> int:
     return length
 
 
-def _check_qweights(qweights: Tensor) -> None:
+def check_qweights(qweights: Tensor) -> None:
     if isinstance(qweights, Tensor) and qweights.dtype == torch.uint8:
         raise ValueError(
             "qweights has dtype torch.uint8, but codes are signed. If the bytes hold "
             "codes from -8 to 7, pass qweights.view(torch.int8). If they hold 0 to 15, "
             "pass (qweights ^ 0x88).view(torch.int8) and zeros - 8."
         )
-    check_tensor("qweights", qweights, (torch.int8,), "(out / 2, in)")
+    check_tensor("qweights", qweights, (torch.int8,), "(out / 2, in)", gpu_of(qweights))

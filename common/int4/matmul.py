@@ -1,21 +1,19 @@
 """The wi4a16 product: its argument checks, its reference and the choice of kernel."""
 
-import functools
-from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from common import cpu
-from common.int4 import kernels, layout
-from common.int4.arguments import check_no_gradient, check_tensor, check_writable
+from common.int4 import launch, layout
+from common.int4.arguments import (
+    check_inputs,
+    check_no_gradient,
+    check_tensor,
+    check_writable,
+    gpu_of,
+)
 from common.int4.rounding import dequantize
-
-_ACTIVATIONS = (torch.float16, torch.bfloat16, torch.float32)
-
-# From checked x (batch, in), qweights, scales, zeros and group length to (batch, out).
-_Product = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
 
 
 def wi4a16(
@@ -30,9 +28,17 @@ def wi4a16(
     """Compute ``inputs @ W.T`` from the packed weight, without building ``W``.
 
     One row of inputs goes to :func:`wi4a16_gemv`, and more to :func:`wi4a16_gemm`.
-    Both add up in f32 and run on ``torch.get_num_threads()`` threads. Tensors may have
-    any strides, and are read anew at every call. The first call on a machine takes some
-    seconds to compile the kernels.
+    Tensors may have any strides, and are read anew at every call. :class:`Linear`
+    rearranges the weight once instead, and is faster for a few rows.
+
+    On a CPU, each span of up to 128 inputs is rounded to 16-bit integers, which moves
+    none by more than 1/65,534 of the span's largest. Before it is rounded to its own
+    type, the result is off by 3e-5 of its norm for normal inputs, and by 1e-4 beside
+    outliers. A result whose terms nearly cancel is off by more, in proportion.
+
+    The kernel runs on ``torch.get_num_threads()`` threads, and takes some seconds to
+    compile at its first call on a machine.
+    CUDA tensors go to :func:`common.int4.gpu.matmul`.
 
     Args:
         inputs: fp16, bf16 or f32, ``(..., in)``.
@@ -52,10 +58,7 @@ def wi4a16(
         ValueError: If an argument has the wrong type, shape or device, or if it
             requires grad while gradients are enabled.
     """
-    check_tensor("inputs", inputs, _ACTIVATIONS)
-    one_row = inputs.shape[:-1].numel() == 1
-    chosen = wi4a16_gemv if one_row else wi4a16_gemm
-    return chosen(inputs, qweights, scales, zeros, group_size, format, output)
+    return _apply("either", inputs, qweights, scales, zeros, group_size, format, output)
 
 
 def wi4a16_gemv(
@@ -67,12 +70,11 @@ def wi4a16_gemv(
     format: str = "TN",
     output: Tensor | None = None,
 ) -> Tensor:
-    """:func:`wi4a16` by the kernel for one row, which unpacks weights into registers.
+    """:func:`wi4a16` by the kernel for one row, which uses each code as it unpacks it.
 
-    It takes more rows too, but unpacks every weight again for each.
+    It takes more rows too, but unpacks every code again for each.
     """
-    product = functools.partial(_fused, tiled=False)
-    return _apply(product, inputs, qweights, scales, zeros, group_size, format, output)
+    return _apply("gemv", inputs, qweights, scales, zeros, group_size, format, output)
 
 
 def wi4a16_gemm(
@@ -84,12 +86,8 @@ def wi4a16_gemm(
     format: str = "TN",
     output: Tensor | None = None,
 ) -> Tensor:
-    """:func:`wi4a16` by the kernel for many rows, which unpacks a tile at a time.
-
-    Each thread holds one tile of 128 KiB, whatever the size of the weight.
-    """
-    product = functools.partial(_fused, tiled=True)
-    return _apply(product, inputs, qweights, scales, zeros, group_size, format, output)
+    """:func:`wi4a16` by the kernel for many rows, which share each unpacked code."""
+    return _apply("gemm", inputs, qweights, scales, zeros, group_size, format, output)
 
 
 def ref_wi4a16(
@@ -102,34 +100,11 @@ def ref_wi4a16(
     output: Tensor | None = None,
 ) -> Tensor:
     """:func:`wi4a16` the plain way: build the whole weight in f32, then multiply."""
-    return _apply(_plain, inputs, qweights, scales, zeros, group_size, format, output)
-
-
-def _plain(
-    x: Tensor, qweights: Tensor, scales: Tensor, zeros: Tensor, group: int
-) -> Tensor:
-    with torch.autocast("cpu", enabled=False):  # It would round both to 16 bits.
-        return x.float() @ dequantize(qweights, scales, zeros, group).T
-
-
-def _fused(
-    x: Tensor, qweights: Tensor, scales: Tensor, zeros: Tensor, group: int, tiled: bool
-) -> Tensor:
-    weight = _array(qweights), _array(scales.float()), _array(zeros.float()), group
-    y = np.empty((x.shape[0], scales.shape[1]), np.float32)
-    x_f32 = _array(x.float())
-    with cpu.threads_for(y.size * x.shape[1]) as threads:
-        kernels.multiply(x_f32, weight, y, tiled, threads)
-    return torch.from_numpy(y)
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    """The tensor's own memory if that is contiguous, and otherwise a copy."""
-    return tensor.contiguous().numpy(force=True)
+    return _apply("plain", inputs, qweights, scales, zeros, group_size, format, output)
 
 
 def _apply(
-    product: _Product,
+    way: str,
     inputs: Tensor,
     qweights: Tensor,
     scales: Tensor,
@@ -138,37 +113,67 @@ def _apply(
     format: str,
     output: Tensor | None,
 ) -> Tensor:
-    """Check every argument, then run `product` on the inputs as a matrix."""
     if format != "TN":
         raise ValueError(f'format is {format!r}, but only "TN" exists.')
-    group = layout.check_packed(qweights, scales, zeros, group_size)
-    width = qweights.shape[1]
-    _check_inputs(inputs, width)
-    shape = (*inputs.shape[:-1], scales.shape[1])
-    if output is not None:
-        _check_output(output, shape, inputs.dtype)
-
+    if torch.compiler.is_compiling():
+        for name, tensor in ("inputs", inputs), ("scales", scales), ("zeros", zeros):
+            check_no_gradient(name, tensor)
+        result = _operator(way, inputs, qweights, scales, zeros, group_size)
+    else:
+        result = _product(way, inputs, qweights, scales, zeros, group_size)
+    if output is None:
+        return result
     # The result is complete before `output` is touched, so the two may overlap.
-    result = product(inputs.reshape(-1, width), qweights, scales, zeros, group)
-    result = result.view(shape)
-    return result.to(inputs.dtype) if output is None else output.copy_(result)
+    _check_output(output, result)
+    return output.copy_(result)
 
 
-def _check_inputs(inputs: Tensor, width: int) -> None:
-    check_tensor("inputs", inputs, _ACTIVATIONS)
-    check_no_gradient("inputs", inputs)
-    if inputs.shape[-1:] != (width,):
-        raise ValueError(
-            f"inputs has shape {tuple(inputs.shape)}, but must be (..., {width}) to "
-            "match the width of qweights."
-        )
+def _product(
+    way: str,
+    inputs: Tensor,
+    qweights: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    group_size: int,
+) -> Tensor:
+    gpu = gpu_of(qweights)
+    if gpu is not None and way != "plain":
+        return _on_gpu(way, inputs, qweights, scales, zeros, group_size)
+    group = layout.check_packed(qweights, scales, zeros, group_size)
+    check_inputs(inputs, qweights.shape[1], gpu)
+    if way != "plain":  # The CPU's GEMM hands a single row to its GEMV.
+        return launch.from_packed(inputs, qweights, scales, zeros, group, way == "gemv")
+    with torch.autocast(
+        inputs.device.type, enabled=False
+    ):  # It would round to 16 bits.
+        result = inputs.float() @ dequantize(qweights, scales, zeros, group).T
+    return result.to(inputs.dtype)
 
 
-def _check_output(output: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    check_tensor("output", output, (dtype,))
+def _on_gpu(way: str, inputs: Tensor, *weight: Any) -> Tensor:
+    from common.int4 import gpu  # Triton may be absent, and is slow to import.
+
+    gemv = {"either": None, "gemv": True, "gemm": False}[way]
+    return gpu.matmul(inputs, *weight, gemv=gemv)
+
+
+# torch.compile cannot look inside a kernel, so it is shown one opaque operator.
+_operator = torch.library.custom_op(
+    "bytes_in_flight::wi4a16", _product, mutates_args=()
+)
+
+
+@_operator.register_fake
+def _(way: str, inputs: Tensor, qweights: Tensor, *rest: object) -> Tensor:
+    return inputs.new_empty(*inputs.shape[:-1], 2 * qweights.shape[0])
+
+
+def _check_output(output: Tensor, result: Tensor) -> None:
+    check_tensor("output", output, (result.dtype,), gpu=gpu_of(result))
     check_no_gradient("output", output)
-    if output.shape != shape:
+    if output.shape != result.shape:
         raise ValueError(
-            f"output has shape {tuple(output.shape)}, but the result has {shape}."
+            f"output has shape {tuple(output.shape)}, but the result has "
+            f"{tuple(result.shape)}."
         )
     check_writable("output", output)

@@ -1,6 +1,8 @@
 """The options that kernels are compiled with."""
 
 import re
+import subprocess
+import sys
 
 import numpy as np
 
@@ -42,3 +44,15 @@ def test_compiled_code_is_loaded_from_disk_the_second_time():
     first, second = cpu.kernel()(double), cpu.kernel()(double)
     assert first(21) == second(21) == 42
     assert sum(second.stats.cache_hits.values()) == 1
+
+
+def test_a_change_to_a_neighbouring_file_compiles_again(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "from common import cpu\n"
+        "from neighbour import N\n"
+        "print(cpu.kernel()(lambda: N)())\n"
+    )
+    for number in 1, 22:
+        (tmp_path / "neighbour.py").write_text(f"N = {number}")
+        printed = subprocess.check_output([sys.executable, tmp_path / "main.py"])
+        assert int(printed) == number

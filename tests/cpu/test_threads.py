@@ -1,5 +1,7 @@
 """How many threads a kernel gets."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numba
 import pytest
 import torch
@@ -30,6 +32,16 @@ def test_a_small_job_gets_one_thread():
     torch.set_num_threads(2)
     with cpu.threads_for(1000) as threads:
         assert threads == 1
+
+
+def test_a_second_caller_runs_alone_and_does_not_wait():
+    def second():
+        with cpu.threads_for(LARGE) as threads:
+            return threads
+
+    torch.set_num_threads(2)
+    with ThreadPoolExecutor(1) as pool, cpu.threads_for(LARGE):
+        assert pool.submit(second).result(timeout=60) == 1
 
 
 def test_an_error_leaves_numbas_setting_and_the_next_call_alone():

@@ -47,14 +47,27 @@ class Layer:
     def inputs(self, *batch, dtype=torch.float32):
         return torch.randn((*batch, self.width), generator=self.rng).to(dtype)
 
-    def assert_product(self, got, inputs):
-        """`got` is the true product, but for f32 sums and one rounding to its dtype."""
+    def assert_product(self, got, inputs, bits=16, bias=None):
+        """`got` is the true product, but for f32 sums and one rounding to its dtype.
+
+        Unless `bits` is None, the inputs may also have been rounded to that many.
+        """
         x, weight = inputs.double().numpy(), weight_of(*self.packed, self.group)
-        want = x @ weight.T
+        want = x @ weight.T + (0 if bias is None else bias.double().numpy())
         assert got.dtype == inputs.dtype
         assert got.shape == want.shape
         # An f32 sum errs in proportion to the size of its terms, not of its result.
-        summing = 2e-6 * (np.abs(x) @ np.abs(weight).T)
+        slack = 2e-6 * np.abs(x)
+        if bits:  # Half a step for each input. A span's largest input sets its step.
+            span = min(self.group, 128)
+            for start in range(0, self.width, span):
+                part = np.s_[..., start : start + span]
+                slack[part] += np.abs(x[part]).max(-1, keepdims=True) / (2**bits - 2)
         info = torch.finfo(got.dtype)
         rounding = info.eps / 2 * np.maximum(np.abs(want), info.tiny)
-        assert (np.abs(got.double().numpy() - want) <= summing + rounding).all()
+        error = np.abs(got.double().numpy() - want)
+        assert (error <= slack @ np.abs(weight).T + rounding).all()
+
+    def relative_error(self, got, inputs):
+        want = inputs.double().numpy() @ weight_of(*self.packed, self.group).T
+        return np.linalg.norm(got.double().numpy() - want) / np.linalg.norm(want)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from common import int4
+from common import int4, lab
 from common.int4 import kernels
 from tests.int4.oracle import Layer, codes_of
 
@@ -32,10 +32,75 @@ def test_random_shapes_groups_and_dtypes(product):
         layer.assert_product(product(x, *layer.packed), x)
 
 
+def test_the_reference_does_not_round_its_inputs():
+    layer = Layer()
+    x = layer.inputs(5)
+    layer.assert_product(int4.ref_wi4a16(x, *layer.packed), x, bits=None)
+
+
+@pytest.mark.parametrize("group", [32, 64, 128, 4000])
+@pytest.mark.parametrize("outlier", [1, 30, 50_000])
+def test_the_error_is_within_2e_4_of_float64(group, outlier):
+    layer = Layer(256, 4000, group)
+    x = layer.inputs(9)
+    x[:, ::131] *= outlier
+    assert layer.relative_error(int4.wi4a16(x, *layer.packed, group), x) < 2e-4
+
+
+def test_the_error_on_a_real_model_is_within_2e_4_of_an_uncancelled_result():
+    """The first token's values nearly cancel, so they are no yardstick."""
+    model, tokenizer = lab.smollm2()
+    errors = []
+
+    def compare(linear, inputs, result):
+        x, packed = inputs[0][0], int4.quantize(linear.weight[:256])
+        weight = int4.dequantize(*packed).double()
+        error = int4.wi4a16(x, *packed) - x.double() @ weight.T
+        size = x.norm(dim=1) * weight.norm() / x.shape[1] ** 0.5
+        errors.append((error.norm(dim=1) / size).max())
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(compare)
+    with torch.no_grad():
+        model(**tokenizer(lab.sample_text()[:100], return_tensors="pt"))
+    assert len(errors) == 211
+    assert max(errors) < 2e-4
+
+
+@pytest.mark.parametrize("code", [-8, 7])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_the_largest_sums_do_not_overflow(product, code, sign):
+    packed = int4.pack(torch.full((2, 8192), code)), torch.ones(1, 2), torch.zeros(1, 2)
+    y = product(torch.full((5, 8192), float(sign)), *packed)
+    torch.testing.assert_close(y, torch.full((5, 2), 8192.0 * code * sign))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_results_are_the_f32_ones_rounded_once(dtype):
+    layer = Layer(512)
+    layer.scales.view(torch.int32)[0, 3] = 0x7FFF_FFFF  # A NaN that a carry would wrap.
+    x = (layer.inputs(70) * torch.logspace(-7, 4, 70)[:, None]).to(dtype)
+    want = int4.wi4a16(x.float(), *layer.packed).to(dtype)
+    got = int4.wi4a16(x, *layer.packed)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    layer = Layer()
+    x = layer.inputs(2 * kernels.CHUNK + 7)
+    together = int4.wi4a16(x, *layer.packed)
+    layer.assert_product(together, x)
+    assert torch.equal(
+        together, torch.stack([int4.wi4a16(r, *layer.packed) for r in x])
+    )
+
+
 def test_agrees_with_pytorchs_int4_kernel(product):
     layer = Layer(64, 256, 32)
     qweights, scales, zeros = layer.packed
-    x = layer.inputs(3)
+    x = layer.inputs(3).clamp(-2, 2).mul(2**14).round().clamp(-32767, 32767) / 2**14
+    x[:, ::32] = 32767 / 2**14  # So 16 bits hold every input exactly.
     unsigned = torch.from_numpy(codes_of(qweights)).int() + 8
     want = torch.ops.aten._weight_int4pack_mm_for_cpu(
         x,
@@ -111,7 +176,10 @@ def test_a_nan_scale_stays_in_its_column(product):
 
 def test_tiny_and_huge_rows_keep_their_precision(product):
     layer = Layer()
-    x = layer.inputs(3) * torch.tensor([[1e-30], [1.0], [1e30]])
+    x = layer.inputs(5) * torch.tensor([[0], [1e-36], [1e-30], [1.0], [1e30]])
+    layer.assert_product(product(x, *layer.packed), x)
+    layer.scales *= 1e10
+    x = layer.inputs(2) * 1e-41  # These are subnormal.
     layer.assert_product(product(x, *layer.packed), x)
 
 
@@ -119,7 +187,8 @@ def test_fp16_sums_may_pass_the_largest_fp16_on_the_way(product):
     x = torch.full((2, 256), 60_000, dtype=torch.float16)
     x[:, 128:] *= -1
     qweights = int4.pack(torch.full((2, 256), 7))
-    assert (product(x, qweights, torch.ones(2, 2), torch.zeros(2, 2)) == 0).all()
+    y = product(x, qweights, torch.ones(2, 2), torch.zeros(2, 2))
+    assert (y.abs() <= 4).all()  # One f32 step, at either half's sum of 53,760,000.
 
 
 def test_autocast_and_the_default_dtype_change_nothing(product):
@@ -143,15 +212,17 @@ def test_tensors_are_read_anew_at_every_call(product):
     layer.assert_product(product(x, *layer.packed), x)
 
 
-@pytest.mark.parametrize(
-    ("batch", "tiled"), [((), False), ((1, 1), False), ((2,), True), ((1, 2), True)]
-)
-def test_one_row_goes_to_the_gemv_and_more_to_the_gemm(monkeypatch, batch, tiled):
-    chosen = []
-    monkeypatch.setattr(kernels, "multiply", lambda *args: chosen.append(args[3]))
+def test_a_lazily_negated_tensor_is_read_as_negative(product):
     layer = Layer()
-    int4.wi4a16(layer.inputs(*batch), *layer.packed)
-    assert chosen == [tiled]
+    x = layer.inputs(2)
+    layer.assert_product(product(torch._neg_view(-x), *layer.packed), x)
+
+
+def test_torch_compile_sees_one_graph(product):
+    layer = Layer()
+    x = layer.inputs(3)
+    compiled = torch.compile(product, backend="aot_eager", fullgraph=True)
+    layer.assert_product(compiled(x, *layer.packed), x)
 
 
 def allocated_bytes(call):
