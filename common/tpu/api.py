@@ -60,7 +60,7 @@ def check(fn: Function, *args: Any, chip: str | Chip = "v4") -> None:
     It finds deadlocks, races, copies never waited for, semaphores left over, indices
     out of range, reads of unwritten memory, VMEM overflow, types that `chip` lacks, and
     whatever Mosaic's lowering refuses. An output that is not wholly written is legal,
-    and gets a warning. `args` may be `jax.ShapeDtypeStruct`s.
+    and gets a warning. A `jax.ShapeDtypeStruct` may stand for any array in `args`.
     """
     _check(fn, args, chips.named(chip))
 
@@ -76,8 +76,8 @@ def simulate(
     `topology` gives the chips along x, y and z, up to (4, 4, 4); by default, the
     smallest usual slice that holds the mesh. Device i is chip i, counting along x
     first; so is position i of a `jax.sharding.AbstractMesh`, which needs no devices.
-    `args` may be `jax.ShapeDtypeStruct`s. Of `check`'s findings, only a deadlock is
-    raised.
+    A `jax.ShapeDtypeStruct` may stand for any array in `args`. Of the mistakes that
+    `check` finds, only a deadlock is raised.
     """
     target = chips.named(chip)
     with compat.targeting(target):

@@ -37,6 +37,7 @@ class Chip:
     signal_other_core: float
     signal_issue: float  #: how long a signal to another chip keeps its sender busy
     link_buffer_kib: float  #: how much of a blocked flow fits beyond its link
+    mxu_load: float  #: to put 128 x 128 weights into an MXU; never measured alone
 
     @property
     def sheet(self) -> Any:
@@ -58,6 +59,7 @@ _V4 = Chip(
     signal_other_core=46,
     signal_issue=50,
     link_buffer_kib=72,
+    mxu_load=4.5,  # Eight pushes and a latch, on two slots: the least it could be.
 )
 
 #: One-way link rates in GB/s, from How to Scale Your Model.

@@ -47,7 +47,6 @@ _INTEGER: dict[str, Demand] = {"mul": {ALU: 16.5}, "div": {ALU: 97}, "rem": {ALU
 _FROM_8_BITS, _TO_8_BITS = {ALU: 9.0}, {ALU: 14.0}
 _CROSS_LANE_CYCLES = 4  # Two units, each taking a register every 8 cycles.
 _CHAINED_CYCLES = 2  # An add that needs the sum before it.
-_WEIGHT_CYCLES = 4.5  # Eight pushes and a latch for 128 x 128 weights, on two slots.
 _FREE = {
     "reshape",
     "squeeze",
@@ -118,7 +117,7 @@ def _matmul(step: Step, chip: Chip) -> Demand:
     sums = (math.ceil(depth / side) - 1) * registers(step.outputs[0].shape)
     return {
         MXU: blocks * math.ceil(rows / SUBLANES) * SUBLANES / rows_per_cycle,
-        WEIGHTS: blocks * _WEIGHT_CYCLES * (side / LANES) ** 2,
+        WEIGHTS: blocks * chip.mxu_load * (side / LANES) ** 2,
         ADD: sums,
         ALU: sums / 2,
     }
