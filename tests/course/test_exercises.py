@@ -49,7 +49,8 @@ def test_checks_tell_wrong_answers_from_right(stem, tmp_path):
     NotebookClient(lab, timeout=300, coalesce_streams=True).execute(cwd=tmp_path)
 
     for check, answer, verdict in verdicts:
-        last = check.outputs[-1]
+        # JAX may complain of an earlier answer whenever that is garbage collected.
+        last = [out for out in check.outputs if out.get("name") != "stderr"][-1]
         if verdict is None:
             assert last.text.endswith(": correct.\n")
         else:
