@@ -108,8 +108,8 @@ CHIPS = {
 
 def named(chip: str | Chip) -> Chip:
     """The chip that a `chip=` argument stands for."""
-    if isinstance(chip, Chip):
-        return chip
-    if chip not in CHIPS:
-        raise ValueError(f"chip is {chip!r}, but must be one of {', '.join(CHIPS)}.")
-    return CHIPS[chip]
+    # A changed `Chip` keeps its name, which picks the data sheet and the lowering.
+    what, name = ("chip.name", chip.name) if isinstance(chip, Chip) else ("chip", chip)
+    if not isinstance(name, str) or name not in CHIPS:
+        raise ValueError(f"{what} is {name!r}, but must be one of {', '.join(CHIPS)}.")
+    return chip if isinstance(chip, Chip) else CHIPS[name]

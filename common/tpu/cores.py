@@ -47,9 +47,9 @@ class CoreTracer(Evaluator):
 
     def flush(self) -> None:
         """End a stretch of arithmetic."""
-        if self.needs:
+        if any(self.needs.values()):  # Work on empty arrays needs nothing.
             self.stream.append(vector.stretch(self.needs))
-            self.needs.clear()
+        self.needs.clear()
 
     def mark(self) -> None:
         if self.scopes != self.marked:

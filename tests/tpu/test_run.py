@@ -1,5 +1,6 @@
 """`run` and `listing`, however the kernel was built and JAX was set up."""
 
+import dataclasses
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from tests.course.labs import ROOT
 
 X = np.arange(1024 * 128, dtype=np.float32).reshape(1024, 128)
 RING_OF_16 = kernels.ring(64, 1, range(16))[0]
+RENAMED = dataclasses.replace(tpu.CHIPS["v4"], name="v3")
 
 
 def affine(x, out):
@@ -110,6 +112,8 @@ def test_markers_are_the_only_difference_that_regions_make():
         (lambda: tpu.run(jnp.sin, f32(8)), TypeError, "needs arrays"),
         (lambda: tpu.run(RING_OF_16, X), tpu.KernelError, "AbstractMesh"),
         (lambda: tpu.check(jnp.sin, X, chip="v3"), ValueError, "one of v4, v5e"),
+        (lambda: tpu.check(jnp.sin, X, chip=["v4"]), ValueError, "one of v4, v5e"),
+        (lambda: tpu.check(jnp.sin, X, chip=RENAMED), ValueError, "chip.name is 'v3'"),
         (lambda: tpu.listing(jnp.sin, X), tpu.KernelError, "nothing to list"),
         (lambda: tpu.simulate(jnp.sin, X), tpu.KernelError, "nothing to simulate"),
         (lambda: tpu.published("regions/flat/stor"), ValueError, "regions/flat/store"),

@@ -200,6 +200,14 @@ def test_a_chip_with_other_constants():
     assert timeline.unvalidated == ("changed constants",)
 
 
+def test_arithmetic_on_an_empty_array_takes_no_time():
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    timeline = tpu.simulate(pl.pallas_call(double, f32(0, 128)), f32(0, 128))
+    assert not any(span.kind == "compute" for span in timeline.spans)
+
+
 def test_only_deadlock_stops_a_simulation():
     assert tpu.simulate(*loads(1 << 20)).cycles > 1e6  # Far beyond VMEM, and no output.
 
