@@ -34,9 +34,21 @@ def check_tensor(
             f"{name} has shape {tuple(value.shape)}, but must be a matrix {axes} "
             "with at least one row and one column."
         )
-    # Sharding and offloading libraries free a weight's memory and leave its shape.
-    if value.untyped_storage().nbytes() == 0 and value.numel() > 0:
-        raise ValueError(f"{name} has a shape but no data: its storage was freed.")
+    # Sharding and offloading libraries free a tensor's memory and leave its shape, or
+    # wrap the real tensor in one that has no memory.
+    empty = not value.untyped_storage().nbytes() or (
+        gpu is None and not value.data_ptr()
+    )
+    if empty and value.numel() > 0:
+        raise ValueError(
+            f"{name} has a shape but no data: its storage was freed, or it only stands "
+            "for another tensor, as a DTensor does."
+        )
+
+
+def being_traced() -> bool:
+    """Whether PyTorch is recording operators, and would miss a kernel's own work."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def gpu_of(value: object) -> torch.device | None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from common.int4 import launch, layout
 from common.int4.arguments import (
     FLOATS,
+    being_traced,
     check_inputs,
     check_no_gradient,
     check_tensor,
@@ -117,7 +118,7 @@ class Linear(nn.Module):
             qweights, scales, zeros = weight
             result = wi4a16(inputs, qweights, scales, zeros, self.group_size)
             return result if bias is None else result.add_(bias)
-        if torch.compiler.is_compiling():
+        if being_traced():
             check_no_gradient("inputs", inputs)
             return _operator(inputs, *weight, bias, self.int8_activations)
         return _product(inputs, weight, bias, self.int8_activations)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from common.int4 import launch, layout
 from common.int4.arguments import (
+    being_traced,
     check_inputs,
     check_no_gradient,
     check_tensor,
@@ -115,7 +116,7 @@ def _apply(
 ) -> Tensor:
     if format != "TN":
         raise ValueError(f'format is {format!r}, but only "TN" exists.')
-    if torch.compiler.is_compiling():
+    if being_traced():
         for name, tensor in ("inputs", inputs), ("scales", scales), ("zeros", zeros):
             check_no_gradient(name, tensor)
         result = _operator(way, inputs, qweights, scales, zeros, group_size)

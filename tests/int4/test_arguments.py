@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from common import int4
 from common.int4 import kernels
@@ -28,6 +29,8 @@ BAD = {
     "inputs is on meta": {"inputs": X.to("meta")},
     "inputs must be a dense tensor": {"inputs": X.to_sparse()},
     "inputs requires grad": {"inputs": X.clone().requires_grad_()},
+    "inputs has a shape but no data": {"inputs": TwoTensor(X, X.clone())},
+    "zeros has a shape but no data": {"zeros": torch._efficientzerotensor(ZEROS.shape)},
     "qweights has dtype torch.uint8": {"qweights": QWEIGHTS.view(torch.uint8)},
     "qweights has dtype torch.int32": {"qweights": QWEIGHTS.int()},
     r"qweights has shape \(1, 19, 200\)": {"qweights": QWEIGHTS[None]},

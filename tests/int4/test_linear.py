@@ -169,6 +169,16 @@ def test_torch_compile_sees_one_graph_at_any_batch(backend):
         assert torch.equal(compiled(x), model(x))
 
 
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
+)
+def test_tracing_and_exporting_record_the_product():
+    layer = Layer()
+    linear, x, other = linear_of(layer), layer.inputs(2), layer.inputs(2)
+    assert torch.equal(torch.jit.trace(linear, x)(other), linear(other))
+    assert torch.equal(torch.export.export(linear, (x,)).module()(other), linear(other))
+
+
 def test_a_gradient_is_refused_under_torch_compile_too():
     layer = Layer()
     linear, x = linear_of(layer), layer.inputs(2).requires_grad_()
