@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LAB ?= *
 
-# Two workers: each holds PyTorch or JAX, and some a language model too.
-PYTEST := $(BIN)/python -m pytest -q -n 2
+# Two workers: each holds PyTorch or JAX, and some a language model too. Their threads
+# may outnumber the cores, so one that waits must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2
 TPU_TESTS := tests/tpu labs/0*.ipynb
 
 .PHONY: book lab test test-tpu lint refresh bench
@@ -32,8 +33,8 @@ lint: $(VENV)/full
 
 refresh: $(VENV)/full ## Run labs again in place: all, or one with LAB=03_dma_regions
 	$(BIN)/jupyter nbconvert --to notebook --execute --inplace \
-		--ExecutePreprocessor.record_timing=False \
-		--CoalesceStreamsPreprocessor.enabled=True labs/$(LAB).ipynb
+		--ExecutePreprocessor.record_timing=False labs/$(LAB).ipynb
+	$(BIN)/jupyter nbconvert --coalesce-streams labs/$(LAB).ipynb
 
 bench: $(VENV)/full ## Run the benchmarks and rewrite benchmarks/results
 	for script in benchmarks/bench_*.py; do \
