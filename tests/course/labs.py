@@ -27,7 +27,7 @@ def exercises(lab):
     for position, cell in enumerate(lab.cells):
         if cell.cell_type == "code" and workbook.is_exercise(cell.source):
             check = re.match(
-                r'with lab\.check\("(.+)"\):', lab.cells[position + 1].source
+                r'with lab\.check\("([\d.]+)"\)', lab.cells[position + 1].source
             )
             assert check, f"no check follows cell {position}"
             found.append(Exercise(check[1], position))
