@@ -42,7 +42,11 @@ class Backend:
     things. A sum adds in another order, so in f32 allow it 1e-5 of the sum of its
     terms' magnitudes. Functions such as ``exp`` may differ in their last bits. And
     XLA's arithmetic differs at zero: a zero may have the other sign, and a value that
-    falls below 1.2e-38 inside a kernel becomes zero.
+    falls below 1.2e-38 inside a kernel becomes zero, as it does in eager after
+    ``torch.set_flush_denormal(True)``.
+
+    A backward pass with ``create_graph=True`` raises, since ``torch.compile`` has no
+    second derivatives.
     """
 
     def __init__(

@@ -6,6 +6,7 @@ ends up in the strides of a Load.
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,9 @@ from common.fuse.graph import REDUCTIONS, Graph, Node
 from common.fuse.indexing import Index
 from common.fuse.pending import Computed, Pending, View, meta, number, settled
 from common.fuse.whitelist import type_name
+
+#: How often one kernel may compute a value, each time at another index.
+_MOST_REPEATS = 16
 
 
 class Misfit(Exception):
@@ -80,6 +84,7 @@ class _Lowering:
         self.memories: dict[tuple[int, int, str], Node] = {}
         self.data: dict[str, torch.Tensor] = {}
         self.answers: dict[tuple[Pending, bytes], Node] = {}
+        self.asked: Counter[Computed] = Counter()
         self.reduced: set[str] = set()
 
     def run(self, results: Sequence[Computed]) -> Lowered:
@@ -116,10 +121,18 @@ class _Lowering:
         if isinstance(value, View):
             return self.element(value.args[0], value.source_index(index))
         if (key := (value, index.tobytes())) not in self.answers:
+            self.count(value)
             step = self.elementwise if value.rule.is_elementwise else self.reduction
             node = step(value, index)
             self.answers[key] = self.builder.round(node, type_name(value.meta.dtype))
         return self.answers[key]
+
+    def count(self, value: Computed) -> None:
+        """End the kernel before repeats multiply, as in a stencil of a stencil."""
+        self.asked[value] += 1
+        if self.asked[value] > _MOST_REPEATS:
+            repeated = (v for v, times in self.asked.items() if times > 1)
+            raise Misfit(max(repeated, key=lambda v: v.depth))
 
     def load(self, tensor: torch.Tensor, index: Index) -> Node:
         storage, dtype = tensor.untyped_storage(), type_name(tensor.dtype)

@@ -113,7 +113,7 @@ def _check_plain(value: Any) -> None:
     ordinary = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested
     if not (ordinary and value.is_cpu and value.layout == torch.strided):
         raise Unsupported("an input is not a plain tensor on the CPU")
-    if value.is_neg() or value._is_zerotensor():
+    if value.is_neg() or value._is_zerotensor() or not torch._C._has_storage(value):
         raise Unsupported("an input's memory does not hold its values")
     if not value.numel():
         raise Unsupported("an input is empty")

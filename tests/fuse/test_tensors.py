@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import randn
+from torch.autograd import forward_ad
 
 from benchmarks.fuse_cases import rms_norm
 from tests.fuse.running import assert_same, checked, compiled, only_graph, whole_numbers
@@ -95,6 +96,16 @@ def test_as_strided_on_a_stepped_slice():
     assert "memory directly" in backend.fallbacks[0].reason
 
 
+@pytest.mark.parametrize("traced_at", [0, 2])
+def test_an_operation_that_is_as_strided_inside(traced_at):
+    def fn(x):
+        return x.fill_diagonal_(0) * 2
+
+    ours, theirs, (run, _) = torch.ones(3, 4, 4), torch.ones(3, 4, 4), compiled(fn)
+    for row in (traced_at, 1):
+        assert_same((run(ours[row]), ours), (fn(theirs[row]), theirs))
+
+
 def test_a_sum_over_transposed_and_expanded_inputs():
     def fn(a, b):
         return (a.t() + b.expand(5, 3)).sum(0), b.expand(5, 3).sum(0)
@@ -137,6 +148,27 @@ def test_backward():
     assert len(backend.kernels) > forward_kernels > 0
 
 
+def test_a_second_derivative_is_refused_and_not_taken_for_zero():
+    run, _ = compiled(lambda x: (x * 2).exp().sum())
+    with pytest.raises(RuntimeError, match="differentiated twice"):
+        torch.autograd.functional.hessian(run, randn(3))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_other_kinds_of_derivative():
+    def derivatives(fn):
+        x = torch.arange(3.0)
+        with forward_ad.dual_level():
+            result = fn(forward_ad.make_dual(x, torch.ones(3)))
+            tangent = forward_ad.unpack_dual(result).tangent
+        return tangent, torch.autograd.functional.jacobian(fn, x, vectorize=True)
+
+    def fn(x):
+        return x * x
+
+    assert_same(derivatives(compiled(fn)[0]), derivatives(fn))
+
+
 def test_a_module_with_random_numbers_and_running_statistics():
     def step(compile):
         torch.manual_seed(1)
@@ -145,6 +177,16 @@ def test_a_module_with_random_numbers_and_running_statistics():
         return compile(model)(randn(8, 6)), model.state_dict()
 
     torch.testing.assert_close(step(lambda m: compiled(m)[0]), step(lambda m: m))
+
+
+def test_views_of_views_do_not_multiply_the_loads():
+    def fn(x):
+        for _ in range(8):
+            x = x[::2] + x[1::2]
+        return x
+
+    kernels = checked(fn, randn(512)).kernels
+    assert [len(kernel.graph.find("Load")) for kernel in kernels] == [32, 8]
 
 
 def test_a_chain_longer_than_one_kernel_holds():
