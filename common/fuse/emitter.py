@@ -31,7 +31,7 @@ def call(*arrays):
 
 #: For each reduction: within a block, between blocks, and the value that adds nothing.
 _REDUCE = {
-    "Sum": ("jnp.sum", "jnp.add", "0.0"),
+    "Sum": ("jnp.sum", "accumulate", "0.0"),
     "Max": ("largest", "jnp.maximum", "-np.inf"),
     "Min": ("smallest", "jnp.minimum", "np.inf"),
 }
@@ -99,9 +99,11 @@ def _reduction(node: Node, graph: Graph, tiling: Tiling) -> Iterator[str]:
         yield f"first = {' + '.join(steps.values())} == 0"
         yield "@pl.when(first)"
         yield "def _():"
-        yield f"    {name}_ref[...] = jnp.full_like({name}, {nothing})"
-        yield f"{name} = {between}({name}_ref[...], {name})"
-        yield f"{name}_ref[...] = {name}"
+        yield f"    {name}_ref[...] = jnp.full_like({name}_ref, {nothing})"
+        if node.op == "Sum":
+            yield f"{name} = {between}({name}_ref, {name})"
+        else:
+            yield f"{name} = {name}_ref[0] = {between}({name}_ref[0], {name})"
 
 
 def _options(
@@ -114,13 +116,15 @@ def _options(
         index_map = f"lambda {', '.join(grid)}: ({', '.join(place)})"
         return f"pl.BlockSpec({tiling.shape(node)}, {index_map})"
 
+    def scratch(node: Node) -> str:
+        slots = 2 if node.op == "Sum" else 1  # A sum also keeps its rounding error.
+        return f"pltpu.VMEM({(slots, *tiling.shape(node))}, jnp.{node.dtype})"
+
     lists = {
         "out_shape": [f"jax.ShapeDtypeStruct({n.size}, jnp.{n.dtype})" for n in stores],
         "in_specs": [spec(node) for node in loads if grid],
         "out_specs": [spec(node) for node in stores if grid],
-        "scratch_shapes": [
-            f"pltpu.VMEM({tiling.shape(n)}, jnp.{n.dtype})" for n in totals
-        ],
+        "scratch_shapes": [scratch(node) for node in totals],
     }
     for keyword, items in lists.items():
         if items:

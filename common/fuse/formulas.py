@@ -31,6 +31,15 @@ def shift_right(a: jax.Array, bits: jax.Array) -> jax.Array:
     return a >> jnp.where((bits < 0) | (bits > 31), 31, bits)
 
 
+def accumulate(ref: jax.Ref, part: jax.Array) -> jax.Array:
+    """Kahan's sum: ref[0] is the total, and ref[1] what rounding has kept out of it."""
+    before, part = ref[0], part + ref[1]
+    total = before + part
+    ref[0] = total
+    ref[1] = jnp.where(jnp.abs(total) < jnp.inf, part - (total - before), 0.0)
+    return total
+
+
 def largest(x: jax.Array, axis: int, keepdims: bool) -> jax.Array:
     """jnp.max, which on a CPU under JAX 0.10 overlooks the NaNs of a large array."""
     nans = jnp.sum(jnp.where(jnp.isnan(x), 1.0, 0.0), axis, keepdims=keepdims)
@@ -43,4 +52,7 @@ def smallest(x: jax.Array, axis: int, keepdims: bool) -> jax.Array:
     return jnp.where(nans > 0, jnp.nan, jnp.min(x, axis, keepdims=keepdims))
 
 
-HELPERS = (remainder, floor_divide, shift_left, shift_right, largest, smallest)
+HELPERS = (
+    *(remainder, floor_divide, shift_left, shift_right),
+    *(accumulate, largest, smallest),
+)

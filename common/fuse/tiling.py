@@ -116,8 +116,8 @@ def _can_accumulate(graph: Graph) -> bool:
 
 
 def vmem_bytes(graph: Graph, tiling: Tiling) -> int:
-    """Two buffers an operand, one a total, and the most values ever alive at once."""
-    buffers = 2 * graph.find("Load", "Store") + graph.find(*REDUCTIONS)
+    """Two buffers an operand or a total, and the most values ever alive at once."""
+    buffers = 2 * graph.find("Load", "Store", *REDUCTIONS)
     last_user = {name: node for node in graph.nodes for name in node.inputs}
     alive: dict[str, int] = {}
     peak = 0

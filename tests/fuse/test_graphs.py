@@ -103,6 +103,14 @@ def test_a_running_total_on_two_cores(op, oracle, small_blocks):
     np.testing.assert_array_equal(*kernel(x), oracle(x, 1, keepdims=True))
 
 
+def test_a_running_sum_keeps_what_each_block_adds(small_blocks):
+    x = np.zeros((3, 128 * 21), "f")
+    x[:, ::128] = 1  # In f32, 2**24 + 1 is 2**24.
+    x[:, 0] = 2**24, np.inf, -np.inf
+    (got,) = fuse.Kernel(row_reduction("Sum", *x.shape))(x)
+    np.testing.assert_array_equal(got[:, 0], [2**24 + 20, np.inf, -np.inf])
+
+
 @pytest.mark.parametrize(
     "graph",
     [

@@ -125,6 +125,19 @@ def test_a_long_sum_is_within_its_bound():
     assert "arbitrary" in backend.kernels[0].source
 
 
+def test_underflow_is_that_of_eager_when_it_flushes_too():
+    def fn(x):
+        return x.exp() / x.exp()
+
+    x = torch.tensor([-80.0, -90.0])
+    got = compiled(fn)[0](x)
+    torch.set_flush_denormal(True)
+    try:
+        assert_same(got, fn(x))
+    finally:
+        torch.set_flush_denormal(False)
+
+
 @pytest.mark.parametrize(
     ("fn", "strides", "offset", "nodes"),
     [
