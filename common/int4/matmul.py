@@ -38,8 +38,8 @@ def wi4a16(
     outliers. A result whose terms nearly cancel is off by more, in proportion.
 
     The kernel runs on ``torch.get_num_threads()`` threads, and takes some seconds to
-    compile at its first call on a machine.
-    CUDA tensors go to :func:`common.int4.gpu.matmul`.
+    compile at its first call on a machine. CUDA tensors go to
+    :func:`common.int4.gpu.matmul`.
 
     Args:
         inputs: fp16, bf16 or f32, ``(..., in)``.
@@ -73,7 +73,7 @@ def wi4a16_gemv(
 ) -> Tensor:
     """:func:`wi4a16` by the kernel for one row, which uses each code as it unpacks it.
 
-    It takes more rows too, but unpacks every code again for each.
+    On a CPU it takes more rows too, but unpacks every code again for each.
     """
     return _apply("gemv", inputs, qweights, scales, zeros, group_size, format, output)
 
