@@ -105,6 +105,10 @@ def test_reductions_over_ragged_blocks(fn, node, small_blocks):
     assert node in only_graph(fn, whole_numbers(2, 11, 130)).ops
 
 
+def test_a_sum_is_broadcast_back_over_a_large_array():
+    only_graph(lambda x: x - x.sum(0), whole_numbers(40, 9, 128))
+
+
 def test_a_mean_is_rounded_only_at_its_end():
     x = torch.tensor([1e5, -1e5, 2049, -2048])
     only_graph(lambda x: x.mean(dtype=torch.float16), x)
