@@ -87,6 +87,7 @@ def main() -> None:
         "The next table counts every sample that PyTorch's OpInfo database has for "
         f"{len(fuse_cases.OPERATIONS)} operations, and for {len(fuse_cases.VIEWS)} "
         "views placed between two operations. *Fused* means that nothing fell back. "
+        "Most fallbacks are for an empty input, or a form that no rule takes. "
         "A sample has neither a kernel nor a fallback if it does no work, or if "
         "`torch.compile` never hands it over.",
         report.table(["Type", "Samples", *OUTCOMES], samples),
