@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from common.int4 import files, foreign
+from common.int4.arguments import ACTIVATIONS
 from common.int4.assembly import assemble
 from common.int4.linear import Linear
 from common.int4.permuted import Permuted
@@ -24,7 +25,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     there. It is in the safetensors format, and holds the model's ``state_dict``, with
     tied weights once. Its metadata holds our format's version, as ``wi4a16_version``,
     and the model's ``config`` and ``generation_config`` as JSON. The tokenizer is not
-    included.
+    included, and nor is ``int8_activations``, which is a way to run a layer.
 
     Raises:
         ValueError: If `model` is not one that :func:`load` could build again.
@@ -71,6 +72,9 @@ def load(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> An
         FileNotFoundError: If there is nothing at `path`.
         ValueError: If the checkpoint is truncated, incomplete or of another kind.
     """
+    if dtype not in ACTIVATIONS:
+        allowed = " or ".join(map(str, ACTIVATIONS))
+        raise ValueError(f"dtype is {dtype!r}, but must be {allowed}.")
     path = Path(path).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder at {path}.")

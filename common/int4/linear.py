@@ -98,6 +98,11 @@ class Linear(nn.Module):
         cls, linear: nn.Linear, group_size: int = 128, *, int8_activations: bool = False
     ) -> Self:
         """A layer with the weight of `linear`, rounded by :func:`quantize`."""
+        if not isinstance(linear, nn.Linear):
+            raise ValueError(
+                f"linear is a {type(linear).__module__}.{type(linear).__name__}, not a "
+                "torch.nn.Linear. For a tensor, use from_packed(*quantize(weight))."
+            )
         packed = quantize(linear.weight, group_size)
         return cls.from_packed(
             *packed, linear.bias, group_size, int8_activations=int8_activations
@@ -126,7 +131,8 @@ class Linear(nn.Module):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, group_size={self.group_size}"
+            f"bias={self.bias is not None}, group_size={self.group_size}, "
+            f"int8_activations={self.int8_activations}"
         )
 
     def _hold(self, *packed: Tensor) -> None:

@@ -132,3 +132,9 @@ def test_tensors_that_do_not_fit_the_model(path, name, tensor, message):
     rewrite(path, {name: tensor})
     with pytest.raises(ValueError, match=message):
         int4.load(path)
+
+
+@pytest.mark.parametrize("dtype", ["auto", torch.float64])
+def test_a_dtype_that_the_kernel_lacks_is_refused(tmp_path, dtype):
+    with pytest.raises(ValueError, match=r"but must be torch\.float32 or"):
+        int4.load(tmp_path, dtype)

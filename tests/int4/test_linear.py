@@ -193,6 +193,8 @@ def test_bad_arguments_are_named():
         linear(torch.ones(2, 201))
     with pytest.raises(ValueError, match="out_features is 3"):
         int4.Linear(32, 3)
+    with pytest.raises(ValueError, match=r"linear is a torch\.Tensor"):
+        int4.Linear.from_float(torch.ones(2, 32))
     linear.bias = torch.ones(2)
     with pytest.raises(ValueError, match=r"bias has shape \(2,\)"):
         linear(torch.ones(200))
