@@ -13,11 +13,6 @@ from common import tpu
 from common.fuse import tiling
 from common.fuse.emitter import emit
 from common.fuse.graph import Graph
-from common.tpu.api import _EXACT
-
-# Under JAX 0.10, XLA's YNNPACK fusions misread the broadcasts that `exact` leaves
-# unsimplified, so that x - x.sum(0) is wrong on a large array of rank 3.
-_EXACT["xla_cpu_experimental_ynn_fusion_type"] = ""
 
 
 def execute(source: str) -> dict[str, Any]:

@@ -20,7 +20,6 @@ from common.tpu.spans import Names
 from common.tpu.timeline import Timeline
 
 Function = Callable[..., Any]
-_EXACT = {"xla_disable_hlo_passes": "algsimp", "xla_backend_optimization_level": 0}
 
 
 def run(fn: Function, *args: Any, chip: str | Chip = "v4", check: bool = True) -> Any:
@@ -127,7 +126,7 @@ def _prepare(
     with compat.targeting(chip, interpret=True):
         traced = _trace(fn, args)
         with refusals.of_compiling():
-            compiled = traced.lower().compile(_EXACT if exact else None)
+            compiled = traced.lower().compile(compat.EXACT if exact else None)
 
     def interpret(*args: Any) -> Any:
         with refusals.of_interpreter(), compat.interpreting():

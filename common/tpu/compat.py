@@ -29,6 +29,17 @@ CPU_DEVICES = 8
 _ONE_AT_A_TIME = threading.RLock()  # The interpreter and our patches are global.
 _DEVICE_KINDS = {"v4": "TPU v4", "v5e": "TPU v5e", "v5p": "TPU v5p", "v6e": "TPU v6e"}
 
+#: XLA's options for rounding after every operation.
+EXACT: dict[str, Any] = {
+    "xla_disable_hlo_passes": "algsimp",
+    "xla_backend_optimization_level": 0,
+    # YNNPACK's fusions misread the broadcasts that "algsimp" would have simplified, so
+    # that x - x.sum(0) is wrong on a large array of rank 3.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+if jax.__version_info__ < (0, 12):  # XLA's older emitters compile sooner.
+    EXACT["xla_cpu_use_fusion_emitters"] = False
+
 
 def provide_devices() -> None:
     """Ask for CPU devices to stand for chips, unless the caller has seen to that."""
