@@ -128,24 +128,25 @@ def summary(cases: list[Case], bytes_a_second: float) -> str:
     )
 
 
-def one_layer() -> str:
-    """Errors, and the reference's time, at 4096 x 4096."""
-    packed, x = int4.quantize(torch.randn(4096, 4096)), torch.randn(16, 4096)
-    packed = packed[0], packed[1], packed[2].round()
-    errors = [f"{error(way, packed, 128, x):.1e}" for way in WAYS.values()]
+def errors() -> str:
+    qweights, scales, zeros = int4.quantize(torch.randn(4096, 4096))
+    packed, x = (qweights, scales, zeros.round()), torch.randn(16, 4096)
+    row = [f"{error(way, packed, 128, x):.1e}" for way in WAYS.values()]
+    return report.table(["", *WAYS], [["error against float64", *row]])
+
+
+def gain_over_reference() -> float:
+    packed, x = random_weight(4096, 4096, 128), torch.randn(1, 4096)
     ours, reference = (
-        seconds(itertools.repeat(way.build(packed, 128)), x[:1])
+        seconds(itertools.repeat(way.build(packed, 128)), x)
         for way in (WAYS[RAW], REFERENCE)
     )
-    return (
-        report.table(["", *WAYS], [["error against float64", *errors]])
-        + "\n\nThat is the error's norm over the result's, at 4096 x 4096. With one "
-        f"row, `wi4a16` is {reference / ours:.0f} times as fast there as `ref_wi4a16`."
-    )
+    return reference / ours
 
 
 def main() -> None:
     torch.manual_seed(0)
+    at_first = gain_over_reference()
     cases = [case for layer in LAYERS for case in measure(*layer)]
     rows = [
         [f"{case.out} x {case.width}", case.batch, case.cache]
@@ -155,7 +156,12 @@ def main() -> None:
     report.write(
         "int4",
         summary(cases, bandwidth()),
-        one_layer(),
+        errors(),
+        "That is the error's norm over the result's, at 4096 x 4096. With one row, "
+        f"`wi4a16` is {at_first:.0f} times as fast there as `ref_wi4a16` in a new "
+        f"process, and {gain_over_reference():.0f} times after all the other cases. "
+        "The reference's time depends on whether its weight needs fresh memory from "
+        "the operating system.",
         "PyTorch is `_weight_int4pack_mm_for_cpu`, with the bf16 inputs that it is "
         "fastest on. The rest take f32. ORT is onnxruntime's `MatMulNBits`, and int8 "
         "is its `accuracy_level=4`. All but `wi4a16` rearrange the weight beforehand. "

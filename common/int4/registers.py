@@ -66,14 +66,14 @@ def register_tile(rows: int, bits: int) -> Any:
 
 def _sums_of_16_bits(rows: int, lanes: int) -> Any:
     """One span's sums of code times input. The odd outputs' are 16 times too large."""
-    both = 2 * lanes
+    both, evens = 2 * lanes, tuple(range(lanes))
 
     @inline
     def add_word(sums: Block, word: Block, x: Array, row: int, k: int) -> Block:
-        for half in range(2):
-            codes = v.join(word & 0x000F_000F, word & 0x00F0_00F0)
+        high = v.bitcast(v.bitcast(word, np.uint16) >> 8, np.int32)
+        for half, pairs in enumerate((word & 0x00FF_00FF, high)):
+            codes = v.join(pairs & 0x000F_000F, pairs)
             sums = v.dot2(sums, codes, v.load(x, (row, 2 * k + half), (rows, 1)))
-            word >>= 8
         return sums
 
     @inline
@@ -87,7 +87,8 @@ def _sums_of_16_bits(rows: int, lanes: int) -> Any:
                 sums += add_word(nothing, word, x, row, k)
             else:
                 sums = add_word(sums, word, x, row, k)
-        return sums
+        # A whole byte is the even code plus 16 times the odd one.
+        return sums - v.join(v.shuffle(nothing, evens), v.shuffle(sums, evens))
 
     return sums_of
 
