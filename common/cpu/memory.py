@@ -105,7 +105,7 @@ def _block_in(array: Any, index: Any, rows: int, lanes: int) -> Block:
 
 @intrinsic
 def load(typing: Any, array: Any, index: Any, shape: Any) -> Any:
-    """``load(array, index, (rows, lanes))``: the block whose corner is at ``index``.
+    """The block of `shape`, ``(rows, lanes)``, whose corner is at `index`.
 
     It must lie inside the array. As with any index in Numba, that is checked only
     under ``boundscheck``.
@@ -143,7 +143,7 @@ def load_padded(typing: Any, array: Any, index: Any, shape: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, block: Any) -> Any:
-    """``store(array, index, block)``. Rows and lanes past the end are dropped."""
+    """Write a block. Rows and lanes past the end are dropped."""
     fitting = _block_in(array, index, block.rows, block.lanes)
     require(block == fitting, f"{block} cannot be stored in an array of {array.dtype}.")
 
@@ -164,7 +164,7 @@ def store(typing: Any, array: Any, index: Any, block: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    """``prefetch(address)``: start to fetch the 64 bytes there, and do not wait.
+    """Start to fetch the 64 bytes there, and do not wait.
 
     Any address is safe. ``array.ctypes.data`` is where an array starts.
     """
@@ -180,7 +180,7 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 @intrinsic
 def array_at(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
-    """``array_at(address, shape, dtype)``: an array over another's memory."""
+    """An array over another's memory."""
     kind = types.Array(dtype.dtype, len(shape), "C")
 
     def emit(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:

@@ -75,14 +75,14 @@ def _row_by_row(function: _Emit, blocks: int = 1) -> _Emit:
 
 @intrinsic
 def zeros(typing: Any, shape: Any, dtype: Any) -> Any:
-    """``zeros((rows, lanes), dtype)``: a block of zeros."""
+    """A block of zeros. `shape` is ``(rows, lanes)``."""
     block = Block(dtype.dtype, *constants(shape))
     return block(shape, dtype), lambda context, *_: context.get_constant_null(block)
 
 
 @intrinsic
 def bitcast(typing: Any, block: Any, dtype: Any) -> Any:
-    """``bitcast(block, dtype)``: the same bits as another dtype, at no cost."""
+    """The same bits as another dtype, at no cost."""
     lanes, left_over = divmod(block.lanes * block.dtype.bitwidth, dtype.dtype.bitwidth)
     require(not left_over, f"a row of {block} is no whole number of {dtype.dtype}.")
     result = Block(dtype.dtype, block.rows, lanes)
@@ -91,7 +91,7 @@ def bitcast(typing: Any, block: Any, dtype: Any) -> Any:
 
 @intrinsic
 def convert(typing: Any, block: Any, dtype: Any) -> Any:
-    """``convert(block, dtype)``: integers as f32, or as integers of another width."""
+    """Integers as f32, or as integers of another width."""
     require(block.dtype != types.float32, f"convert takes integers, not {block}.")
     result = Block(dtype.dtype, block.rows, block.lanes)
 
@@ -127,7 +127,7 @@ def to_float16(typing: Any, block: Any) -> Any:
 
 @intrinsic
 def join(typing: Any, left: Any, right: Any) -> Any:
-    """``join(left, right)``: two blocks of one shape, side by side."""
+    """Two blocks of one shape, side by side."""
     require(left == right, f"join takes two alike, not {left} and {right}.")
     result = Block(left.dtype, left.rows, 2 * left.lanes)
     return result(left, right), _row_by_row(lambda b, *rows: concatenate(b, rows), 2)
@@ -135,7 +135,7 @@ def join(typing: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def shuffle(typing: Any, block: Any, order: Any) -> Any:
-    """``shuffle(block, order)``: ``block[:, order]``, for a tuple of constants."""
+    """``block[:, order]``, for a tuple of constants."""
     lanes = constants(order)
     require(set(lanes) <= set(range(block.lanes)), f"{block} lacks some of {lanes}.")
     result = Block(block.dtype, block.rows, len(lanes))
@@ -171,7 +171,7 @@ def transpose(typing: Any, block: Any) -> Any:
 
 @intrinsic
 def maximum(typing: Any, left: Any, right: Any) -> Any:
-    """``maximum(left, right)``: the larger in each lane of two int32 blocks."""
+    """The larger in each lane of two int32 blocks."""
 
     def one_row(builder: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
         return builder.select(builder.icmp_signed(">", a, b), a, b)
@@ -204,7 +204,7 @@ def total(typing: Any, block: Any) -> Any:
 
 @intrinsic
 def dot2(typing: Any, sums: Any, a: Any, b: Any) -> Any:
-    """``dot2(sums, a, b)``: ``sums + a0 * b0 + a1 * b1`` in each lane.
+    """``sums + a0 * b0 + a1 * b1`` in each lane.
 
     All three are int32 blocks, but each lane of ``a`` and ``b`` holds two int16.
     """
