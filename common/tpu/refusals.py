@@ -10,7 +10,7 @@ from common.lab.errors import BriefError
 from common.tpu import jaxprs
 from common.tpu.errors import KernelError
 
-_NOISE = re.compile(r" at \S+\.py:\d+| Please file an issue.*")
+_NOISE = re.compile(r" at (?:/.*?|\S+)\.py:\d+| Please file an issue.*")
 
 
 @contextlib.contextmanager

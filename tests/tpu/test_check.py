@@ -379,10 +379,12 @@ def test_a_remote_copy_needs_a_barrier_of_its_own_or_the_compilers():
         tpu.check(*case(skip_device_barrier=True))
 
 
-def test_a_body_that_returns_a_value():
+@pytest.mark.parametrize("file", [__file__, "/my course/kernels.py"], ids=["", "space"])
+def test_a_body_that_returns_a_value(file):
+    body = eval(compile("lambda x, out, buf, sems, flag: buf[0]", file, "eval"))
     with pytest.raises(tpu.KernelError, match="JAX refuses") as caught:
-        tpu.check(*one_core(lambda x, out, buf, sems, flag: buf[0]))
-    assert __file__ not in str(caught.value)
+        tpu.check(*one_core(body))
+    assert file not in str(caught.value)
 
 
 def test_more_cores_than_the_chip_has():
