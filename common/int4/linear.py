@@ -182,9 +182,8 @@ class Linear(nn.Module):
             super()._load_from_state_dict(state, prefix, *rest)
         finally:
             loaded: list[Any] = [self._buffers.pop(name) for name in _NAMES]
-        if (
-            len(errors) == errors_before
-        ):  # New codes with old scales would be no weight.
+        # All three or none: new codes with old scales would be no weight at all.
+        if len(errors) == errors_before:
             self._hold(*loaded)
 
 
