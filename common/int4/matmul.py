@@ -116,17 +116,16 @@ def _apply(
 ) -> Tensor:
     if format != "TN":
         raise ValueError(f'format is {format!r}, but only "TN" exists.')
+    if output is not None:
+        _check_output(output, inputs, qweights)
     if being_traced():
         for name, tensor in ("inputs", inputs), ("scales", scales), ("zeros", zeros):
             check_no_gradient(name, tensor)
         result = _operator(way, inputs, qweights, scales, zeros, group_size)
     else:
         result = _product(way, inputs, qweights, scales, zeros, group_size)
-    if output is None:
-        return result
     # The result is complete before `output` is touched, so the two may overlap.
-    _check_output(output, result)
-    return output.copy_(result)
+    return result if output is None else output.copy_(result)
 
 
 def _product(
@@ -144,9 +143,8 @@ def _product(
     check_inputs(inputs, qweights.shape[1], gpu)
     if way != "plain":  # The CPU's GEMM hands a single row to its GEMV.
         return launch.from_packed(inputs, qweights, scales, zeros, group, way == "gemv")
-    with torch.autocast(
-        inputs.device.type, enabled=False
-    ):  # It would round to 16 bits.
+    # Autocast would round both sides to 16 bits.
+    with torch.autocast(inputs.device.type, enabled=False):
         result = inputs.float() @ dequantize(qweights, scales, zeros, group).T
     return result.to(inputs.dtype)
 
@@ -169,12 +167,15 @@ def _(way: str, inputs: Tensor, qweights: Tensor, *rest: object) -> Tensor:
     return inputs.new_empty(*inputs.shape[:-1], 2 * qweights.shape[0])
 
 
-def _check_output(output: Tensor, result: Tensor) -> None:
-    check_tensor("output", output, (result.dtype,), gpu=gpu_of(result))
+def _check_output(output: Tensor, inputs: Tensor, qweights: Tensor) -> None:
+    layout.check_qweights(qweights)  # These two say what the result will be.
+    (pairs, width), gpu = qweights.shape, gpu_of(qweights)
+    check_inputs(inputs, width, gpu)
+    shape = (*inputs.shape[:-1], 2 * pairs)
+    check_tensor("output", output, (inputs.dtype,), gpu=gpu)
     check_no_gradient("output", output)
-    if output.shape != result.shape:
+    if output.shape != shape:
         raise ValueError(
-            f"output has shape {tuple(output.shape)}, but the result has "
-            f"{tuple(result.shape)}."
+            f"output has shape {tuple(output.shape)}, but the result has {shape}."
         )
     check_writable("output", output)

@@ -65,8 +65,7 @@ BAD = {
 
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_argument_is_named(monkeypatch, message):
-    if "output" not in BAD[message]:  # No kernel ever sees `output`.
-        monkeypatch.delattr(kernels, "multiply")
+    monkeypatch.delattr(kernels, "multiply")
     good = {"inputs": X, "qweights": QWEIGHTS, "scales": SCALES, "zeros": ZEROS}
     for product in PRODUCTS:
         with pytest.raises(ValueError, match=message):

@@ -187,8 +187,7 @@ def test_fp16_sums_may_pass_the_largest_fp16_on_the_way(product):
     x = torch.full((2, 256), 60_000, dtype=torch.float16)
     x[:, 128:] *= -1
     qweights = int4.pack(torch.full((2, 256), 7))
-    y = product(x, qweights, torch.ones(2, 2), torch.zeros(2, 2))
-    assert (y.abs() <= 4).all()  # One f32 step, at either half's sum of 53,760,000.
+    assert (product(x, qweights, torch.ones(2, 2), torch.zeros(2, 2)) == 0).all()
 
 
 def test_autocast_and_the_default_dtype_change_nothing(product):
@@ -210,6 +209,17 @@ def test_tensors_are_read_anew_at_every_call(product):
     for tensor in layer.packed:
         tensor.numpy()[0] += 1  # Behind PyTorch's back: no version counter moves.
     layer.assert_product(product(x, *layer.packed), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "singly"), list(zip(FUSED, [False, True, False], strict=True))
+)
+def test_only_the_gemv_takes_many_rows_one_at_a_time(monkeypatch, function, singly):
+    flags = []
+    monkeypatch.setattr(kernels, "multiply", lambda *args: flags.append(args[-2]))
+    layer = Layer()
+    function(layer.inputs(2), *layer.packed)
+    assert flags == [kernels.ONE_ROW if singly else 0]
 
 
 def test_a_lazily_negated_tensor_is_read_as_negative(product):
